@@ -1,0 +1,1 @@
+"""pathsum beside its peers. Run `python -m benchmarks --help` in a checkout."""

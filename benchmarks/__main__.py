@@ -1,0 +1,93 @@
+"""Time pathsum beside its peers, print the tables, and save the results."""
+
+import argparse
+import importlib
+import json
+import os
+import platform
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+
+from benchmarks import tables
+from benchmarks.measure import Meter
+
+JOBS = ["ctc", "align"]
+FIRST_CALL = """
+import time, torch
+from benchmarks import {job}
+torch.ones(1, device="{device}", requires_grad=True).sum().backward()
+start = time.perf_counter()
+{job}.first_call("{device}")
+print(time.perf_counter() - start)
+"""
+
+
+def first_call_seconds(job, device):
+    """In a new process with an empty compile cache, and then in another with that cache."""
+    with tempfile.TemporaryDirectory() as cache:
+        environment = os.environ | {"TRITON_CACHE_DIR": cache, "NUMBA_CACHE_DIR": cache}
+        command = [sys.executable, "-c", FIRST_CALL.format(job=job, device=device)]
+        return [float(subprocess.check_output(command, env=environment, cwd=tables.ROOT)) for _ in range(2)]
+
+
+def hardware(device):
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    info = Path("/proc/cpuinfo")
+    model = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    return f"{model[1] if model else platform.processor()} ({torch.backends.cpu.get_cpu_capability()})"
+
+
+def run_job(name, device, cases):
+    job, rows, all_threads = importlib.import_module(f"benchmarks.{name}"), [], torch.get_num_threads()
+    if unknown := set(cases or []) - set(job.CASES):
+        raise SystemExit(f"{name} has no case {unknown.pop()!r}: it has {', '.join(job.CASES)}")
+    for threads in sorted({1, all_threads}) if device.type == "cpu" else [all_threads]:
+        torch.set_num_threads(threads)
+        meter = Meter(device)
+        for case in cases or job.CASES:
+            torch.manual_seed(0)
+            if row := job.run(meter, case):
+                rows.append(row | {"threads": threads})
+    packages = ["pathsum", "torch", "torchaudio", "triton" if device.type == "cuda" else "numba"]
+    return {
+        "version": 1,
+        "device": device.type,
+        "hardware": hardware(device),
+        "versions": {package: str(sys.modules[package].__version__) for package in packages if package in sys.modules},
+        "shape": job.SHAPE,
+        "first_call_seconds": first_call_seconds(name, device),
+        "rows": rows,
+    }
+
+
+def main():
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+    parser.add_argument("job", nargs="?", choices=JOBS, help="all of them by default")
+    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--case", action="append", help="run only this case of the job, and save nothing")
+    parser.add_argument("--output", type=Path, default=tables.RESULTS, help="the folder for the results")
+    parser.add_argument("--tables", action="store_true", help="only write the saved results into the manual")
+    options = parser.parse_args()
+    if options.tables:
+        for page in tables.PAGES:
+            page.write_text(tables.with_current_tables(page), encoding="utf-8")
+        return
+    if options.device == "cuda" and not torch.cuda.is_available():
+        parser.error("--device cuda: torch sees no GPU")
+    for name in [options.job] if options.job else JOBS:
+        run = run_job(name, torch.device(options.device), options.case)
+        print(f"## {name}\n\n{tables.table(run)}\n", flush=True)
+        if not options.case:
+            options.output.mkdir(parents=True, exist_ok=True)
+            text = json.dumps(run, indent=1, ensure_ascii=False) + "\n"
+            (options.output / f"{name}-{options.device}.json").write_text(text, encoding="utf-8")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,89 @@
+"""Saved results as Markdown: on the terminal, and between the markers in the manual."""
+
+import json
+import re
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+RESULTS = ROOT / "benchmarks" / "results"
+PAGES = [ROOT / "README.md", ROOT / "docs" / "performance.md"]
+HEADLINES = {
+    "CTC loss, characters": ("ctc", "char"),
+    "CTC loss, 1,024 subwords": ("ctc", "bpe"),
+    "CTC loss, 1,000 labels": ("ctc", "long"),
+    "Alignment, 64 × 10 s": ("align", "64 × 10 s"),
+    "Alignment, 5 minutes": ("align", "5 min"),
+    "Alignment, 1 hour": ("align", "1 hour"),
+}
+
+
+def _digits(value):
+    return f"{value:,.0f}" if value >= 99.5 else f"{value:.1f}" if value >= 9.95 else f"{value:.2f}"
+
+
+def _time(seconds):
+    if seconds is None:
+        return "–"
+    unit, size = ("s", 1) if seconds >= 1 else ("ms", 1e-3) if seconds >= 1e-3 else ("µs", 1e-6)
+    return f"{_digits(seconds / size)} {unit}"
+
+
+def _markdown(header, lines):
+    return "\n".join("| " + " | ".join(map(str, line)) + " |" for line in [header, ["---"] * len(header), *lines])
+
+
+def _against_fastest(row, clock):
+    """Our time, the fastest peer, and its time over ours."""
+    ours, *peers = ((result[clock], name) for name, result in row["results"].items())
+    peers = [peer for peer in peers if peer[0]]
+    if not ours[0] or not peers:
+        return _time(ours[0]), "–", "–"
+    return _time(ours[0]), min(peers)[1], f"{_digits(min(peers)[0] / ours[0])}×"
+
+
+def table(run):
+    """One job on one device."""
+    clocks = {"GPU time": "gpu_seconds", "wall": "wall_seconds"} if run["device"] == "cuda" else {"time": "wall_seconds"}
+    has_errors = any(result["error"] is not None for row in run["rows"] for result in row["results"].values())
+    header = [f"case ({run['shape']})", "", *(name for clock in clocks for name in (clock, "÷ ours")), "floor", "peak MB"]
+    lines = []
+    for row in run["rows"]:
+        ours = row["results"]["pathsum"]
+        case = f"{row['case']} ({', '.join(map(str, row['shape']))})"
+        case += f", {row['threads']} thread{'s' * (row['threads'] > 1)}" if run["device"] == "cpu" else ""
+        for name, result in row["results"].items():
+            line = [case, f"**{name}**"] if result is ours else ["", name]
+            for clock in clocks.values():
+                comparable = result is not ours and result[clock] and ours[clock]
+                line += [_time(result[clock]), f"{_digits(result[clock] / ours[clock])}×" if comparable else ""]
+            line.append(_time(row["floor_seconds"]) if result is ours else "")
+            line.append("–" if result["peak_bytes"] is None else _digits(result["peak_bytes"] / 1e6))
+            lines.append(line + [f"{result['error']:.1e}" if result["error"] is not None else "–"] * has_errors)
+    versions = ", ".join(f"{name} {version}" for name, version in run["versions"].items())
+    cold, warm = map(_time, run["first_call_seconds"])
+    return (
+        f"{_markdown(header + ['error'] * has_errors, lines)}\n\n"
+        f"{run['hardware']}; {versions}. First call: {cold} with a cold compile cache, {warm} with a warm one."
+    )
+
+
+def _saved(name):
+    return json.loads((RESULTS / f"{name}.json").read_text(encoding="utf-8"))
+
+
+def headline():
+    lines = []
+    for title, (job, case) in HEADLINES.items():
+        gpu, cpu = (next(row for row in _saved(f"{job}-{d}")["rows"] if row["case"] == case) for d in ("cuda", "cpu"))
+        cells = [_against_fastest(row, "wall_seconds") for row in (gpu, cpu)]
+        lines.append([title, *(time if peer == "–" else f"{time}, **{ratio}** {peer}" for time, peer, ratio in cells)])
+    return _markdown(["wall time, against the fastest peer", _saved("ctc-cuda")["hardware"], "one CPU core"], lines)
+
+
+def with_current_tables(page):
+    """A page's text with everything between `<!-- table: NAME -->` and `<!-- end -->` made anew."""
+
+    def fill(match):
+        return f"<!-- table: {match[1]} -->\n{headline() if match[1] == 'headline' else table(_saved(match[1]))}\n<!-- end -->"
+
+    return re.sub(r"<!-- table: (\S+) -->.*?<!-- end -->", fill, page.read_text(encoding="utf-8"), flags=re.DOTALL)

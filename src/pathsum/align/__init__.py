@@ -1,0 +1,1 @@
+"""Best paths and their spans, on tensors."""

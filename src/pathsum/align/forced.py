@@ -1,0 +1,82 @@
+"""Forced alignment: the best CTC path that spells a target."""
+
+import torch
+from torch import Tensor
+
+from pathsum import arguments, kernels
+from pathsum.arguments import Transcripts, WholeNumbers
+from pathsum.kernels.buffers import BestPaths
+
+
+@torch.library.custom_op("pathsum::best_paths", mutates_args=())
+def best_paths_operator(
+    scores: Tensor, targets: Tensor, frames: Tensor, labels: Tensor, blank: int
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    states, tokens, picked, totals = kernels.load("align", scores.device).best_paths(
+        scores, targets.contiguous(), frames.contiguous(), labels.contiguous(), blank
+    )
+    return states, tokens, picked, totals
+
+
+@best_paths_operator.register_fake
+def _(scores: Tensor, targets: Tensor, frames: Tensor, labels: Tensor, blank: int) -> tuple[Tensor, ...]:
+    return tuple(BestPaths.allocate(scores, targets))
+
+
+def _lengths(name: str, given: WholeNumbers | None, batch: int, full: int, device: torch.device) -> Tensor:
+    if given is None:
+        return torch.full((batch,), full, dtype=torch.int64, device=device)
+    return arguments.as_lengths(name, given, batch)
+
+
+def forced_align(
+    log_probs: Tensor,
+    targets: WholeNumbers,
+    input_lengths: WholeNumbers | None = None,
+    target_lengths: WholeNumbers | None = None,
+    blank: int = 0,
+    *,
+    validate: bool = True,
+) -> tuple[Tensor, Tensor]:
+    """The CTC path of highest total score that spells each target. It stands in for torchaudio's.
+
+    Among equally good paths it returns the one that is least far through the target, comparing
+    from the last frame backwards.
+
+    Args:
+        log_probs: B×T×V scores. They need not be normalised, and may hold −inf.
+        targets: B×S labels with any padding.
+        input_lengths: each utterance's frames; T by default.
+        target_lengths: each utterance's labels; S by default.
+        blank: the blank's index; a negative one counts from the end.
+        validate: raise on a bad label or length, or a target that cannot fit, for one host sync.
+            Otherwise that utterance gets labels of −1 and scores of NaN.
+
+    Returns:
+        `(labels, scores)`, each B×T: every frame's token, and its entry of `log_probs`. Padding has
+        label −1 and score 0. Labels are int32 for int32 targets, else int64.
+
+    >>> probs = torch.tensor([[[0.1, 0.8, 0.1], [0.6, 0.3, 0.1], [0.1, 0.1, 0.8]]])
+    >>> labels, scores = forced_align(probs.log(), [[1, 2]])
+    >>> labels, scores.exp()
+    (tensor([[1, 0, 2]]), tensor([[0.8000, 0.6000, 0.8000]]))
+    """
+    arguments.check_scores("log_probs", log_probs, (3,), "B×T×V")
+    scores = kernels.within_reach(log_probs.detach() if log_probs.requires_grad else log_probs)
+    (batch, max_frames, vocabulary), device = scores.shape, scores.device
+    blank = arguments.blank_index(blank, vocabulary)
+    targets = arguments.as_tensor("targets", targets)
+    if targets.dim() != 2 or targets.shape[0] != batch:
+        raise ValueError(f"targets must be {batch}×S, but has shape {tuple(targets.shape)}")
+    given = Transcripts(
+        targets,
+        _lengths("input_lengths", input_lengths, batch, max_frames, device),
+        _lengths("target_lengths", target_lengths, batch, targets.shape[1], device),
+    )
+    if kernels.needs_operator(scores):
+        paths = BestPaths(*best_paths_operator(scores, *given.on(device), blank))
+    else:
+        paths = kernels.load("align", device).best_paths(scores, *given.on(device), blank)
+        if validate and not arguments.is_capturing(device) and arguments.has_nan(paths.totals):
+            given.check(max_frames, vocabulary, [blank], must_fit=True)
+    return paths.labels.to(log_probs.device), paths.scores.to(log_probs.device)

@@ -1,0 +1,161 @@
+"""Checking and normalising the arguments that losses and alignment share.
+
+Shapes and types are checked at once. Values are checked by the kernels, which answer a bad utterance
+with NaN; only then does the host fetch them, to say what was wrong. A good call costs one sync.
+"""
+
+import operator
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+WholeNumbers = Tensor | Sequence[int] | Sequence[Sequence[int]] | int
+
+FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
+REDUCTIONS = ("none", "sum", "mean")
+LONGEST_AXIS = 2**30
+
+
+def check_scores(name: str, scores: Tensor, dimensions: tuple[int, ...], layout: str) -> None:
+    if not isinstance(scores, Tensor):
+        raise TypeError(f"{name} must be a tensor, not {type(scores).__name__}")
+    if scores.dtype not in FLOATS:
+        raise TypeError(f"{name} must be float16, bfloat16, float32 or float64, not {scores.dtype}")
+    if scores.dim() not in dimensions:
+        raise ValueError(f"{name} must be {layout}, but has shape {tuple(scores.shape)}")
+    if max(scores.shape) > LONGEST_AXIS:
+        raise ValueError(f"{name} has shape {tuple(scores.shape)}, but an axis may hold at most 2**30 entries")
+
+
+def check_reduction(reduction: str) -> None:
+    if reduction not in REDUCTIONS:
+        raise ValueError(f"reduction must be 'none', 'sum' or 'mean', not {reduction!r}")
+
+
+def whole_number(name: str, value: Any) -> int:
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be a whole number, not {value!r}") from None
+
+
+def blank_index(blank: int, vocabulary: int) -> int:
+    """Resolve a blank that may count from the end."""
+    blank = whole_number("blank", blank)
+    if not -vocabulary <= blank < vocabulary:
+        raise ValueError(f"blank is {blank}, but the vocabulary has {vocabulary} entries")
+    return blank + vocabulary if blank < 0 else blank
+
+
+def as_tensor(name: str, values: WholeNumbers) -> Tensor:
+    """Targets or lengths as a tensor, on the host if they came as a list."""
+    if not isinstance(values, Tensor):
+        try:
+            values = torch.tensor(values, device="cpu")
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise TypeError(f"{name} must be a tensor, or a regular list of whole numbers: {error}") from None
+    if values.dtype == torch.bool or values.is_complex():
+        raise TypeError(f"{name} must hold whole numbers, not {values.dtype}")
+    return values
+
+
+def as_lengths(name: str, values: WholeNumbers, batch: int) -> Tensor:
+    lengths = as_tensor(name, values)
+    if lengths.numel() != batch:
+        raise ValueError(f"{name} has {lengths.numel()} entries, but the batch has {batch} utterances")
+    return lengths if lengths.dim() == 1 else lengths.reshape(batch)
+
+
+def is_capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and not torch.compiler.is_compiling() and torch.cuda.is_current_stream_capturing()
+
+
+def for_kernels(name: str, values: Tensor, device: torch.device) -> Tensor:
+    """Contiguous int32 or int64 on the scores' device. A float that is not whole becomes −1, which is bad."""
+    if values.dtype not in (torch.int64, torch.int32):
+        if values.is_floating_point():
+            values = torch.where((values == values.round()) & (values.abs() < 2**62), values, -1)
+        values = values.long()
+    if values.device != device:
+        if is_capturing(device):
+            raise ValueError(f"{name} must be a tensor on {device} while a CUDA graph is being captured")
+        # Pageable memory is staged before the call returns, so that copy needs no sync.
+        staged = device.type == "cuda" and values.is_cpu and not torch.compiler.is_compiling()
+        values = values.to(device, non_blocking=staged and not values.is_pinned())
+    return values.contiguous()
+
+
+def has_nan(values: Tensor) -> bool:
+    """The one host sync of a validated call."""
+    listed = values.tolist()
+    return any(value != value for value in listed) if values.dim() else listed != listed
+
+
+def _fetch(*tensors: Tensor) -> list[NDArray[np.float64]]:
+    """Copy to the host with one sync."""
+    flat = [tensor.detach().reshape(-1) for tensor in tensors]
+    if any(tensor.is_cuda for tensor in flat):
+        device = next(tensor.device for tensor in flat if tensor.is_cuda)
+        joined = torch.cat([tensor.to(device, torch.float64, non_blocking=True) for tensor in flat])
+        flat = list(joined.cpu().split([len(tensor) for tensor in flat]))
+    return [part.cpu().double().numpy().reshape(tensor.shape) for part, tensor in zip(flat, tensors, strict=True)]
+
+
+def _show(value: float) -> str:
+    return f"{value:.15g}"
+
+
+def _check_lengths(name: str, lengths: NDArray[np.float64], most: int, room: str) -> None:
+    for b in np.flatnonzero(~((lengths >= 0) & (lengths <= most) & (lengths == np.round(lengths)))):
+        reason = room if lengths[b] > most else "a length must be a whole number, 0 or more"
+        raise ValueError(f"{name}[{b}] is {_show(lengths[b])}, but {reason}")
+
+
+class Transcripts(NamedTuple):
+    """A batch's targets, padded (B×S) or concatenated, with its lengths, as the caller gave them."""
+
+    targets: Tensor
+    frames: Tensor
+    labels: Tensor
+    frames_name: str = "input_lengths"
+
+    def on(self, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
+        return (
+            for_kernels("targets", self.targets, device),
+            for_kernels(self.frames_name, self.frames, device),
+            for_kernels("target_lengths", self.labels, device),
+        )
+
+    def check(self, max_frames: int, vocabulary: int, blanks: Sequence[int], *, must_fit: bool = False) -> int:
+        """Raise for the first bad value; return the longest target's length. `must_fit` is by CTC's rule."""
+        targets, frames, labels = _fetch(self.targets, self.frames, self.labels)
+        width = targets.shape[-1]
+        _check_lengths(self.frames_name, frames, max_frames, f"the scores have {max_frames} frames")
+        _check_lengths("target_lengths", labels, width, f"targets has room for {width} labels")
+        if targets.ndim == 1 and labels.sum() != width:
+            raise ValueError(f"target_lengths add up to {_show(labels.sum())}, but targets holds {width} labels")
+        live = np.arange(width) < (labels[:, None] if targets.ndim == 2 else width)
+        good = (targets >= 0) & (targets < vocabulary) & (targets == np.round(targets)) & ~np.isin(targets, blanks)
+        for place in np.argwhere(live & ~good):
+            value = targets[tuple(place)]
+            where = f"targets[{', '.join(map(str, place))}]"
+            if targets.ndim == 1:
+                where += f" (in utterance {np.searchsorted(labels.cumsum(), place[0], 'right')})"
+            if value in blanks:
+                raise ValueError(f"{where} is {_show(value)}, which is a blank: a target holds labels only")
+            raise ValueError(
+                f"{where} is {_show(value)}, but the vocabulary has {vocabulary} entries (0 to {vocabulary - 1})"
+            )
+        if must_fit:
+            repeats = ((targets[:, 1:] == targets[:, :-1]) & live[:, 1:]).sum(1)
+            for b in np.flatnonzero(labels + repeats > frames):
+                raise ValueError(
+                    f"utterance {b} has {_show(frames[b])} frames, but needs {_show(labels[b] + repeats[b])}: "
+                    f"one for each of its {_show(labels[b])} labels, and one between each of "
+                    f"{repeats[b]} pairs of equal neighbours"
+                )
+        return int(labels.max(initial=0))

@@ -1,0 +1,56 @@
+"""The two back ends. `cpu/` and `gpu/` hold the same modules, functions and signatures.
+
+Kernels take tensors and return tensors. They are memory-safe whatever the values of targets and
+lengths, and answer a bad utterance with NaN; errors and policy belong to their callers.
+"""
+
+import importlib
+import sys
+import warnings
+from types import ModuleType
+
+import torch
+from torch import Tensor
+
+_warned: set[str] = set()
+
+
+def backend(device: torch.device) -> str:
+    """Name the back end that serves a device: "gpu" (Triton) or "cpu" (Numba)."""
+    return "gpu" if device.type == "cuda" else "cpu"
+
+
+def load(module: str, device: torch.device) -> ModuleType:
+    """Return a device's version of a kernel module. Its compiler is imported on first use."""
+    name = f"{__name__}.{backend(device)}.{module}"
+    found = sys.modules.get(name)
+    # Another thread may be half-way through the import; import_module waits for it.
+    if found is not None and not getattr(found.__spec__, "_initializing", False):
+        return found
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        if error.name != "triton":
+            raise
+        raise RuntimeError(
+            "pathsum's GPU kernels need Triton, which this torch did not bring: "
+            "install triton, or move the scores to the CPU"
+        ) from None
+
+
+def within_reach(scores: Tensor) -> Tensor:
+    """Move scores from a device without kernels, such as MPS, to the CPU, with one warning."""
+    if scores.is_cuda or scores.is_cpu or scores.is_meta:
+        return scores
+    if scores.device.type not in _warned:
+        _warned.add(scores.device.type)
+        warnings.warn(f"pathsum has no kernels for {scores.device.type}: it runs on the CPU", stacklevel=3)
+    return scores.cpu()
+
+
+def needs_operator(scores: Tensor) -> bool:
+    """Tell whether a call is being traced, and so must go through its `torch.library` operator.
+
+    Eager calls go to the kernels directly: the dispatcher costs more than a small problem does.
+    """
+    return torch.compiler.is_compiling() or type(scores) not in (Tensor, torch.nn.Parameter) or scores.is_meta

@@ -1,0 +1,34 @@
+"""Forced alignment on the CPU, an utterance to a thread."""
+
+import functools
+import math
+
+import torch
+from torch import Tensor
+
+from pathsum.kernels.buffers import BestPaths
+from pathsum.kernels.cpu.align_band import read_path_kernel, search_kernel
+from pathsum.kernels.cpu.launch import Array, array, rows_of, spread, whole_numbers
+
+LEAST_SPAN = 1024
+"""An utterance of at most this many frames takes one pass."""
+
+
+@functools.cache
+def _nan(dtype: torch.dtype) -> Array:
+    return array(torch.full((1,), math.nan, dtype=dtype, device="cpu"))
+
+
+def best_paths(scores: Tensor, targets: Tensor, frames: Tensor, labels: Tensor, blank: int) -> BestPaths:
+    """Align B×T×V scores with B×S targets."""
+    batch, max_frames, vocabulary = scores.shape
+    paths = BestPaths.allocate(scores, targets)
+    states, path_labels, picked, totals = map(array, paths)
+    flat, strides = rows_of(scores)
+    tokens, frame_counts, label_counts = whole_numbers(targets, frames, labels)
+    spread(
+        search_kernel, batch, batch * max_frames * (targets.shape[1] + 1),
+        flat, strides, vocabulary, blank, tokens, frame_counts, label_counts, LEAST_SPAN, states, totals,
+    )  # fmt: skip
+    read_path_kernel(flat, strides, blank, tokens, frame_counts, states, totals, path_labels, picked, _nan(scores.dtype))
+    return paths

@@ -1,0 +1,107 @@
+"""Compiling Numba kernels, handing them tensors, and running them on several threads."""
+
+import hashlib
+import os
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
+from pathlib import Path
+from typing import Any
+
+import numba
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+Array = NDArray[Any]
+
+WORK_PER_THREAD = 100_000
+"""Elements below which waking another thread costs more than it saves."""
+
+_SOURCES = hashlib.sha256(b"".join(p.read_bytes() for p in sorted(Path(__file__).parent.glob("*.py"))))
+_HALF_STORAGE = {torch.float16: torch.uint16, torch.bfloat16: torch.int16}
+
+step = numba.njit(forceinline=True, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, _nrt=False)
+"""Decorator for a part of a kernel. It cannot allocate, and so counts no references."""
+
+
+def kernel(function: Callable[..., Any]) -> Any:
+    """Decorator for a kernel: compiled on first use, cached on disk, run without the GIL."""
+    # Numba's cache notices changes to the kernel's own file only. Its files are named after the
+    # function, so a digest of the whole folder in the name keeps stale helpers from running.
+    function.__qualname__ += "_" + _SOURCES.hexdigest()[:12]
+    options = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
+    try:
+        return numba.njit(function, cache=True, **options)
+    except RuntimeError:  # No folder is writable: compile in each process.
+        return numba.njit(function, **options)
+
+
+def array(tensor: Tensor) -> Array:
+    """Share a tensor's memory. Numba has no half types: float16 goes as uint16, bfloat16 as int16."""
+    storage = _HALF_STORAGE.get(tensor.dtype)
+    return (tensor if storage is None else tensor.detach().view(storage)).numpy(force=True)
+
+
+def whole_numbers(*tensors: Tensor) -> list[Array]:
+    """Targets and lengths as int64, so that their type compiles nothing."""
+    return [tensor.numpy().astype(np.int64, copy=False) for tensor in tensors]
+
+
+def rows_of(tensor: Tensor) -> tuple[Array, tuple[int, ...]]:
+    """A tensor as flat memory with contiguous rows, and the strides of its other axes.
+
+    One compiled kernel then serves every layout. Only a strided last axis needs a copy.
+    """
+    if tensor.stride(-1) != 1 and tensor.shape[-1] != 1:
+        tensor = tensor.contiguous()
+    strides = tensor.stride()
+    if tensor.is_contiguous():
+        return array(tensor).reshape(-1), strides[:-1]
+    extent = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, strides, strict=True))
+    return array(tensor.as_strided((extent,), (1,))), strides[:-1]
+
+
+_pool: ThreadPoolExecutor
+
+
+def _new_pool() -> None:
+    global _pool
+    _pool = ThreadPoolExecutor(max(os.cpu_count() or 1, torch.get_num_threads()), "pathsum")
+
+
+_new_pool()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_new_pool)
+
+
+def spread(function: Callable[..., None], count: int, work: int, *arguments: Any) -> None:
+    """Call `function(begin, end, *arguments)` over range(count) on up to torch's number of threads.
+
+    `work` is about how many elements the whole range touches. Numba's own `parallel=True` is not
+    used: it kills a forked child, or aborts when two Python threads call it.
+    """
+    threads = min(torch.get_num_threads(), count, work // WORK_PER_THREAD)
+    if threads <= 1:
+        function(0, count, *arguments)
+        return
+    size = max(count // (8 * threads), 1)
+    begins, lock = iter(range(0, count, size)), threading.Lock()
+
+    def drain() -> None:
+        while True:
+            with lock:
+                begin = next(begins, None)
+            if begin is None:
+                return
+            function(begin, min(begin + size, count), *arguments)
+
+    helpers = [_pool.submit(drain) for _ in range(threads - 1)]
+    try:
+        drain()
+    finally:
+        started = [helper for helper in helpers if not helper.cancel()]
+        wait(started)
+    for helper in started:
+        helper.result()

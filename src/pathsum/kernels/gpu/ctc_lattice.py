@@ -1,0 +1,179 @@
+"""CTC's recursion and occupancies, on B×T×(S+1) weights.
+
+Lane u holds two states, the blank before label u and that label, so a frame needs one exchange
+between neighbours. Time goes in chunks of CHUNK frames. Frames past an utterance's end weigh 1 for
+the blank and 0 for labels: they move every finished path into the last blank and keep it there, so
+no loop has a remainder and the total is one state's value.
+"""
+
+import triton
+import triton.language as tl
+
+from pathsum.kernels.gpu import scaled
+from pathsum.kernels.gpu.launch import Kernel
+from pathsum.kernels.gpu.rows import INF, LN_2, NAN
+from pathsum.kernels.gpu.scaled import ZERO, Scaled
+
+Weights = tuple[tl.tensor, ...]
+
+
+@triton.jit
+def _load_chunk(
+    weights: tl.tensor, first: tl.tensor, step: tl.tensor, frames: tl.tensor,
+    columns: tl.tensor, column: tl.tensor, is_label: tl.tensor, CHUNK: tl.constexpr,
+) -> "tuple[Weights, Weights]":  # fmt: skip
+    """The blank's and the lanes' weights for CHUNK frames, `step` apart."""
+    blanks: "Weights" = ()
+    labels: "Weights" = ()
+    row = weights + first.to(tl.int64) * columns
+    for i in tl.static_range(CHUNK):
+        real = (first + i * step).to(tl.uint32) < frames.to(tl.uint32)
+        blanks = blanks + (tl.load(row, real, 0.0),)
+        labels = labels + (tl.load(row + column, real & is_label, ZERO),)
+        row += step * columns
+    return blanks, labels
+
+
+@triton.jit
+def _arrive(blank: "Scaled", label: "Scaled", before: "Scaled", may_skip: tl.tensor) -> "tuple[Scaled, Scaled]":
+    """Sum the arcs into each state; `before` is the previous lane's label."""
+    into_blank = scaled.add(blank, before)
+    return into_blank, scaled.add(label, scaled.choose(may_skip, into_blank, blank))
+
+
+@triton.jit
+def _checkpoint(
+    checkpoints: tl.tensor, b: tl.tensor, backward: tl.tensor, chunk: tl.tensor,
+    max_frames: tl.tensor, columns: tl.tensor, CHUNK: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Where the states entering a chunk lie: the blanks' two rows, then the labels' two."""
+    return checkpoints + ((2 * b + backward) * (max_frames // CHUNK + 1) + chunk) * 4 * columns
+
+
+@Kernel
+def recursion_kernel(
+    weights: tl.tensor, sizes: tl.tensor, tokens: tl.tensor, scales: tl.tensor,
+    checkpoints: tl.tensor, edges: tl.tensor, totals: tl.tensor, losses: tl.tensor,
+    batch: tl.int32, max_frames: tl.int32, columns: tl.int32, keep: tl.int32, zero_infinity: tl.int32,
+    LANES: tl.constexpr, CHUNK: tl.constexpr, STRIPS: tl.constexpr,
+) -> None:  # fmt: skip
+    """A program owns one utterance in one direction; beta is alpha of the mirrored problem.
+
+    The states stay in registers, weights arrive a chunk ahead, and only one frame a chunk is
+    stored. A target longer than LANES goes strip by strip, `edges` carrying a strip's last label.
+    """
+    REAL: tl.constexpr = weights.dtype.element_ty
+    b = (tl.program_id(0) % batch).to(tl.int64)
+    backward = tl.program_id(0) // batch
+    step = 1 - 2 * backward
+    frames, labels = tl.load(sizes + 2 * b), tl.load(sizes + 2 * b + 1)
+    chunks = frames // CHUNK + 1
+    start = backward * (chunks * CHUNK - 1)
+    weights += b * max_frames * columns
+    tokens += b * columns
+    edges += tl.program_id(0).to(tl.int64) * 2 * (max_frames + CHUNK)
+    lane = tl.arange(0, LANES)
+    total = (tl.zeros([], REAL), tl.zeros([], REAL))
+    poisoned = tl.zeros([], tl.int32)
+    for first in range(0, labels + 1, LANES):
+        u = first + lane
+        place = tl.where(backward == 1, labels - u, u)
+        column = place + 1 - backward
+        may_skip = tl.load(tokens + column, u < labels, 0) != tl.load(
+            tokens + column - step, (u > 0) & (u < labels), 0
+        )
+        blank, label = scaled.one_where(u == 0, REAL), scaled.one_where(u < 0, REAL)
+        ahead = _load_chunk(weights, start, step, frames, columns, column, u < labels, CHUNK)
+        for c in range(chunks):
+            blank_weights, label_weights = ahead
+            next_start = start + (c + 1) * CHUNK * step
+            ahead = _load_chunk(weights, next_start, step, frames, columns, column, u < labels, CHUNK)
+            chunk = tl.where(backward == 1, chunks - 1 - c, c)
+            saved = _checkpoint(checkpoints, b, backward, chunk, max_frames, columns, CHUNK)
+            scaled.store(saved + place, columns, blank, (u <= labels) & (keep != 0))
+            scaled.store(saved + 2 * columns + column, columns, label, (u < labels) & (keep != 0))
+            for i in tl.static_range(CHUNK):
+                if STRIPS:
+                    edge = edges + 2 * (c * CHUNK + i)
+                    outside = scaled.load(edge, 1, first > 0)
+                before = scaled.gather(label, tl.maximum(lane - 1, 0))
+                if STRIPS:
+                    before = scaled.choose(lane == 0, outside, before)
+                    scaled.store(edge + lane * 0, 1, label, lane == LANES - 1)
+                else:
+                    before = (before[0], tl.where(lane == 0, ZERO, before[1]))
+                blank, label = _arrive(blank, label, before, may_skip)
+                blank = scaled.multiply(blank, scaled.from_log2(blank_weights[i]))
+                label = scaled.multiply(label, scaled.from_log2(label_weights[i]))
+            blank, label = scaled.normalised(blank), scaled.normalised(label)
+        # A NaN never leaves the lane that it entered.
+        poisoned |= tl.max(((blank[0] != blank[0]) | (label[0] != label[0])).to(tl.int32))
+        total = (tl.sum(tl.where(u == labels, blank[0], 0.0)), tl.sum(tl.where(u == labels, blank[1], 0.0)))
+        tl.debug_barrier()
+    if backward == 0:
+        scale = tl.where(poisoned != 0, NAN, tl.load(scales + b))
+        no_path = (total[1] <= ZERO) & (scale == scale)
+        loss = (0.0 - total[1].to(tl.float64) - tl.log2(total[0].to(tl.float64))) * LN_2 * scale
+        tl.debug_barrier()
+        tl.store(losses + b, tl.where(no_path, tl.where(zero_infinity != 0, 0.0, INF), loss))
+        tl.store(scales + b, tl.where(no_path, 0.0, scale))
+        tl.store(totals + 2 * b, 1.0 / total[0].to(tl.float64))
+        tl.store(totals + 2 * b + 1, -total[1])
+
+
+@Kernel
+def occupancy_kernel(
+    weights: tl.tensor, sizes: tl.tensor, tokens: tl.tensor, scales: tl.tensor,
+    checkpoints: tl.tensor, totals: tl.tensor, occupancy: tl.tensor, masses: tl.tensor,
+    max_frames: tl.int32, columns: tl.int32, LANES: tl.constexpr, CHUNK: tl.constexpr,
+) -> None:  # fmt: skip
+    """A program owns one chunk of one utterance, and replays it from both checkpoints in registers.
+
+    That is cheaper than storing alpha and beta, and all chunks run at once. A path moves at most one
+    label a frame, so a window of lanes is right but for CHUNK lanes at each end: windows overlap.
+    """
+    REAL: tl.constexpr = weights.dtype.element_ty
+    b = (tl.program_id(0) // tl.cdiv(max_frames, CHUNK)).to(tl.int64)
+    chunk = tl.program_id(0) % tl.cdiv(max_frames, CHUNK)
+    start = chunk * CHUNK
+    frames, labels = tl.load(sizes + 2 * b), tl.load(sizes + 2 * b + 1)
+    if (start < frames) & (tl.load(scales + b) > 0):
+        inverse_total = (tl.load(totals + 2 * b), tl.load(totals + 2 * b + 1))
+        alphas = _checkpoint(checkpoints, b, 0, chunk, max_frames, columns, CHUNK)
+        betas = _checkpoint(checkpoints, b, 1, chunk, max_frames, columns, CHUNK)
+        weights += b * max_frames * columns
+        tokens += b * columns
+        occupancy += (b * max_frames + start) * columns
+        lane, offset = tl.arange(0, LANES), tl.arange(0, CHUNK)
+        in_blanks, in_labels = tl.zeros([CHUNK, LANES], REAL), tl.zeros([CHUNK, LANES], REAL)
+        for first in range(0, tl.maximum(labels + 1 - 2 * CHUNK, 1), LANES - 2 * CHUNK):
+            u = first + lane
+            own = ((lane >= CHUNK) | (first == 0)) & ((lane < LANES - CHUNK) | (first + LANES > labels))
+            may_skip = tl.load(tokens + u + 1, u < labels, 0) != tl.load(tokens + u, u < labels, 0)
+            blank_weights, label_weights = _load_chunk(weights, start, 1, frames, columns, u + 1, u < labels, CHUNK)
+            blank = scaled.load(alphas + u, columns, u <= labels)
+            label = scaled.load(alphas + 2 * columns + u + 1, columns, u < labels)
+            blank_beta = scaled.load(betas + u, columns, u <= labels)
+            label_beta = scaled.load(betas + 2 * columns + u + 1, columns, u < labels)
+            history: "tuple[tuple[Scaled, ...], ...]" = ()
+            for i in tl.static_range(CHUNK):
+                before = scaled.gather(label, tl.maximum(lane - 1, 0))
+                blank, label = _arrive(blank, label, (before[0], tl.where(lane == 0, ZERO, before[1])), may_skip)
+                blank_weight, label_weight = scaled.from_log2(blank_weights[i]), scaled.from_log2(label_weights[i])
+                history = history + ((blank, label, blank_weight, label_weight),)
+                blank, label = scaled.multiply(blank, blank_weight), scaled.multiply(label, label_weight)
+            for i in tl.static_range(CHUNK - 1, -1, -1):
+                blank, label, blank_weight, label_weight = history[i]
+                from_blank = scaled.add(blank_beta, label_beta)
+                after = scaled.choose(may_skip, from_blank, blank_beta)
+                after = scaled.gather(after, tl.minimum(lane + 1, LANES - 1))
+                label_beta = scaled.multiply(scaled.add(label_beta, after), label_weight)
+                blank_beta = scaled.multiply(from_blank, blank_weight)
+                in_label = tl.where(own, scaled.share(label, label_beta, inverse_total), 0.0)
+                in_blank = tl.where(own, scaled.share(blank, blank_beta, inverse_total), 0.0)
+                tl.store(occupancy + i * columns + u + 1, in_label, own & (u < labels) & (start + i < frames))
+                in_blanks = tl.where((offset == i)[:, None], in_blanks + in_blank[None, :], in_blanks)
+                in_labels = tl.where((offset == i)[:, None], in_labels + in_label[None, :], in_labels)
+        blank_mass = tl.sum(in_blanks, 1)
+        tl.store(occupancy + offset * columns, blank_mass, start + offset < frames)
+        tl.store(masses + b * max_frames + start + offset, blank_mass + tl.sum(in_labels, 1), start + offset < frames)

@@ -1,0 +1,156 @@
+"""CTC's stages that touch targets and the vocabulary axis: columns, weights and gradient."""
+
+import triton
+import triton.language as tl
+
+from pathsum.kernels.gpu.launch import Kernel
+from pathsum.kernels.gpu.rows import LOG2_E, NAN, block_of, log2_softmax, normalisers
+from pathsum.kernels.gpu.scaled import ZERO
+from pathsum.kernels.gpu.targets import inspect_utterance
+
+
+@triton.jit
+def _token_of(row: tl.tensor, column: tl.tensor, labels: tl.tensor, blank: tl.tensor) -> tl.tensor:
+    return tl.load(row + column - 1, (column > 0) & (column <= labels), blank).to(tl.int32)
+
+
+@Kernel
+def columns_kernel(
+    targets: tl.tensor, frame_counts: tl.tensor, label_counts: tl.tensor,
+    sizes: tl.tensor, tokens: tl.tensor, order: tl.tensor, scales: tl.tensor,
+    batch: tl.int32, max_frames: tl.int32, width: tl.int32, vocabulary: tl.int32, blank: tl.int32,
+    mean: tl.int32, keep: tl.int32, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    """A program owns BLOCK columns of one utterance: it checks them and ranks them by token.
+
+    Ranking by counting needs no exchange between programs, and less work than the lattice.
+    """
+    b = (tl.program_id(0) % batch).to(tl.int64)
+    first = tl.program_id(0) // batch * BLOCK
+    row = targets + b * width
+    frames, labels, _, bad = inspect_utterance(
+        row, tl.load(frame_counts + b), tl.load(label_counts + b), max_frames, width, vocabulary, blank, 256
+    )
+    if first == 0:
+        tl.store(sizes + 2 * b, frames)
+        tl.store(sizes + 2 * b + 1, labels)
+        divisor = tl.where(mean != 0, tl.maximum(labels, 1).to(tl.float64) * batch, 1.0)
+        tl.store(scales + b, tl.where(bad, NAN, 1.0 / divisor))
+    column = first + tl.arange(0, BLOCK)
+    token = _token_of(row, column, labels, blank)
+    tl.store(tokens + b * (width + 1) + column, token, column <= labels)
+    if (keep != 0) & (first <= labels):
+        rank = tl.zeros([BLOCK], tl.int32)
+        for start in range(0, labels + 1, 128):
+            other = start + tl.arange(0, 128)
+            theirs = _token_of(row, other, labels, blank)[None, :]
+            earlier = other[None, :] < column[:, None]
+            before = (theirs < token[:, None]) | ((theirs == token[:, None]) & earlier)
+            rank += tl.sum((before & (other <= labels)[None, :]).to(tl.int32), 1)
+        tl.store(order + b * (width + 1) + rank, column, column <= labels)
+
+
+@triton.jit
+def _own_frames(max_frames: tl.tensor, ROWS: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """This program's utterance, its first frame and all ROWS of its frames."""
+    blocks = tl.cdiv(max_frames, ROWS)
+    first = tl.program_id(0) % blocks * ROWS
+    return (tl.program_id(0) // blocks).to(tl.int64), first, (first + tl.arange(0, ROWS)).to(tl.int64)
+
+
+@Kernel
+def weights_kernel(
+    scores: tl.tensor, sizes: tl.tensor, tokens: tl.tensor, norms: tl.tensor, weights: tl.tensor,
+    stride_b: tl.int64, stride_t: tl.int64, stride_v: tl.int64,
+    max_frames: tl.int32, columns: tl.int32, vocabulary: tl.int32,
+    FROM_LOGITS: tl.constexpr, ALIGN: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, PICKS: tl.constexpr,
+) -> None:  # fmt: skip
+    """A program owns ROWS frames of one utterance, and writes each column's weight in base 2.
+
+    Logits are read once for their normalisers; the picks that follow find the row in cache.
+    """
+    REAL: tl.constexpr = weights.dtype.element_ty
+    b, first_frame, t = _own_frames(max_frames, ROWS)
+    frames, labels = tl.load(sizes + 2 * b), tl.load(sizes + 2 * b + 1)
+    if first_frame < frames:
+        live = t < frames
+        starts = scores + b * stride_b + t * stride_t
+        row = b * max_frames + t
+        if FROM_LOGITS:
+            peak, log_total = normalisers(starts, live, vocabulary, stride_v, REAL, BLOCK, ALIGN)
+            tl.store(norms + 2 * row, peak, live)
+            tl.store(norms + 2 * row + 1, log_total, live)
+        for first in range(0, labels + 1, PICKS):
+            column = first + tl.arange(0, PICKS)
+            token = tl.load(tokens + b * columns + column, column <= labels, 0)
+            wanted = live[:, None] & (column <= labels)[None, :]
+            x = tl.load(starts[:, None] + token[None, :].to(tl.int64) * stride_v, wanted, 0.0)
+            weight = log2_softmax(x, peak, log_total) if FROM_LOGITS else x.to(REAL) * LOG2_E
+            weight = tl.where(weight < ZERO, ZERO, weight)
+            tl.store(weights + row[:, None] * columns + column[None, :], weight, wanted)
+
+
+@triton.jit
+def _add_within_token(
+    left: tl.tensor, left_token: tl.tensor, right: tl.tensor, right_token: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    return tl.where(left_token == right_token, left + right, right), right_token
+
+
+@Kernel
+def gradient_kernel(
+    scores: tl.tensor, gradient: tl.tensor, incoming: tl.tensor,
+    sizes: tl.tensor, tokens: tl.tensor, order: tl.tensor, scales: tl.tensor,
+    norms: tl.tensor, occupancy: tl.tensor, masses: tl.tensor,
+    stride_b: tl.int64, stride_t: tl.int64, stride_v: tl.int64, out_b: tl.int64, out_t: tl.int64,
+    incoming_b: tl.int64, max_frames: tl.int32, columns: tl.int32, vocabulary: tl.int32,
+    SOFTMAX: tl.constexpr, ALIGN: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, PICKS: tl.constexpr,
+) -> None:  # fmt: skip
+    """A program owns ROWS frames of one utterance, and writes factor × (softmax − occupancy).
+
+    It streams the dense term out, then rewrites the few tokens of the target while the row is in
+    cache. Their occupancies are added by a scan over the sorted columns: no atomics, the same bits.
+    """
+    REAL: tl.constexpr = occupancy.dtype.element_ty
+    b, first_frame, t = _own_frames(max_frames, ROWS)
+    scale = tl.load(scales + b)
+    frames, labels = tl.where(scale == 0, 0, tl.load(sizes + 2 * b)), tl.load(sizes + 2 * b + 1)
+    live = t < frames
+    factor = tl.where(live, scale * tl.load(incoming + b * incoming_b), 0.0)[:, None]
+    starts = scores + b * stride_b + t * stride_t
+    outs = gradient + b * out_b + t * out_t
+    row = b * max_frames + t
+    if SOFTMAX:
+        peak, log_total = tl.load(norms + 2 * row, live, 0.0), tl.load(norms + 2 * row + 1, live, 0.0)
+    for first in range(0, vocabulary, BLOCK):
+        if SOFTMAX:
+            pointers, exists = block_of(starts, first, vocabulary, stride_v, BLOCK, ALIGN)
+            dense = tl.exp2(log2_softmax(tl.load(pointers, live[:, None] & exists, 0.0), peak, log_total))
+        else:
+            dense = tl.zeros([ROWS, BLOCK], REAL)
+        places, exists = block_of(outs, first, vocabulary, 1, BLOCK, ALIGN)
+        tl.store(places, dense * factor, (t < max_frames)[:, None] & exists)
+    if first_frame < frames:
+        tl.debug_barrier()
+        whole = tl.maximum(tl.load(masses + row, live, 1.0), 2.0**-100)[:, None]
+        carry = tl.zeros([ROWS], REAL)
+        for first in range(0, labels + 1, PICKS):
+            lane = tl.arange(0, PICKS)
+            rank = first + lane
+            column = tl.load(order + b * columns + rank, rank <= labels, 0)
+            token = tl.load(tokens + b * columns + column, rank <= labels, -1)
+            following = tl.load(order + b * columns + rank + 1, rank < labels, 0)
+            last = token != tl.load(tokens + b * columns + following, rank < labels, -1)
+            wanted = live[:, None] & (rank <= labels)[None, :]
+            mass = tl.load(occupancy + row[:, None] * columns + column[None, :], wanted, 0.0)
+            mass += tl.where((lane == 0)[None, :], carry[:, None], 0.0)
+            mass, _ = tl.associative_scan(
+                (mass, tl.broadcast_to(token[None, :], [ROWS, PICKS])), 1, _add_within_token
+            )
+            carry = tl.sum(tl.where(((lane == PICKS - 1) & ~last)[None, :], mass, 0.0), 1)
+            wanted &= last[None, :]
+            value = -mass / whole
+            if SOFTMAX:
+                x = tl.load(starts[:, None] + token[None, :].to(tl.int64) * stride_v, wanted, 0.0)
+                value += tl.exp2(log2_softmax(x, peak, log_total))
+            tl.store(outs[:, None] + token[None, :], value * factor, wanted)

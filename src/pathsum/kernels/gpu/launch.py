@@ -1,0 +1,70 @@
+"""Launching a Triton kernel with little host time and few compilations."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+
+class Kernel:
+    """Decorator for a kernel whose parameters are pointers, then scalars, then constants.
+
+    A kernel is compiled for the pointers' types and the constants alone, never for a size or an
+    address, so changing shapes compile nothing. That also makes the key so cheap that a launch
+    can skip Triton's own argument binding, which is most of its cost.
+    """
+
+    def __init__(self, function: Callable[..., None]) -> None:
+        parameters = inspect.signature(function).parameters.values()
+        run_time = [p.name for p in parameters if p.annotation is not tl.constexpr]
+        self.pointers = sum(p.annotation is tl.tensor for p in parameters)
+        self.first_constant = len(run_time)
+        self.jit = triton.jit(function, do_not_specialize=run_time)
+        self.compiled: dict[tuple[Any, ...], Any] = {}
+
+    def __call__(self, programs: int, warps: int, *arguments: Any) -> None:
+        """Run `programs` programs on the current stream of the first pointer's device."""
+        if programs == 0:
+            return
+        tensors = arguments[: self.pointers]
+        device = tensors[0].get_device()
+        if device >= 0 and device != torch.cuda.current_device():
+            with torch.cuda.device(device):
+                return self(programs, warps, *arguments)
+        key = (device, warps, *[t.dtype for t in tensors], *arguments[self.first_constant :])
+        compiled = self.compiled.get(key)
+        if compiled is None:
+            # The interpreter returns None here, and so takes this branch every time.
+            self.compiled[key] = self.jit[(programs,)](*arguments, num_warps=warps, num_stages=1)
+        else:
+            compiled[(programs, 1, 1)](*[t.data_ptr() for t in tensors], *arguments[self.pointers :])
+
+
+def ceil_div(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+def power_of_two(count: int, least: int, most: int) -> int:
+    """The smallest power of two that holds `count`, kept within bounds."""
+    return min(max(1 << max(count - 1, 0).bit_length(), least), most)
+
+
+def row_alignment(*tensors: Tensor) -> int:
+    """How many elements, up to 16 bytes, every row's start and length are a multiple of.
+
+    0 means that some row is not contiguous.
+    """
+    size = tensors[0].element_size()
+    bits = 16 // size
+    for tensor in tensors:
+        *outer, inner = tensor.stride()
+        if inner != 1:
+            return 0
+        bits |= tensor.shape[-1] | tensor.data_ptr() // size
+        for stride in outer:
+            bits |= stride
+    return bits & -bits

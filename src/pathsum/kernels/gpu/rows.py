@@ -1,0 +1,57 @@
+"""Steps along the vocabulary axis, shared by the first and last stage of every loss.
+
+A program holds a few rows: `starts` is a vector of pointers to them and `live` says which to read.
+ALIGN comes from `launch.row_alignment`; without it, loads would be one element wide.
+"""
+
+import triton
+import triton.language as tl
+
+LOG2_E = tl.constexpr(1.4426950408889634)
+LN_2 = tl.constexpr(0.6931471805599453)
+INF = tl.constexpr(float("inf"))
+NAN = tl.constexpr(float("nan"))
+
+
+@triton.jit
+def block_of(
+    starts: tl.tensor, first: tl.tensor, count: tl.tensor, stride: tl.tensor,
+    BLOCK: tl.constexpr, ALIGN: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    """Pointers to BLOCK columns of each row, from column `first`, and which of them exist."""
+    columns = first + tl.arange(0, BLOCK)
+    if ALIGN == 0:
+        pointers = starts[:, None] + columns[None, :].to(tl.int64) * stride
+    else:
+        BYTES: tl.constexpr = ALIGN * starts.dtype.element_ty.primitive_bitwidth // 8
+        pointers = tl.multiple_of(starts[:, None] + columns[None, :], [BYTES, BYTES])
+        count = count // ALIGN * ALIGN
+    return pointers, (columns < count)[None, :]
+
+
+@triton.jit
+def normalisers(
+    starts: tl.tensor, live: tl.tensor, count: tl.tensor, stride: tl.tensor,
+    REAL: tl.constexpr, BLOCK: tl.constexpr, ALIGN: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    """Read each row once; return its maximum and log2 Σ exp(x − maximum).
+
+    The two stay apart so that a large maximum costs no digits. A row of −inf gives (0, 0), which
+    leaves its scores at −inf. NaN or +inf anywhere in a row makes the second value NaN.
+    """
+    peak = tl.full(starts.shape, -INF, REAL)
+    total = tl.zeros(starts.shape, REAL)
+    for first in range(0, count, BLOCK):
+        pointers, exists = block_of(starts, first, count, stride, BLOCK, ALIGN)
+        x = tl.load(pointers, live[:, None] & exists, -INF).to(REAL)
+        higher = tl.maximum(peak, tl.max(x, 1))
+        shift = tl.where(higher == -INF, 0.0, higher)
+        total = total * tl.exp2((peak - shift) * LOG2_E) + tl.sum(tl.exp2((x - shift[:, None]) * LOG2_E), 1)
+        peak = higher
+    return tl.where(peak == -INF, 0.0, peak), tl.log2(tl.where(total == 0, 1.0, total))
+
+
+@triton.jit
+def log2_softmax(x: tl.tensor, peak: tl.tensor, log_total: tl.tensor) -> tl.tensor:
+    """Normalise a tile of scores, given `normalisers` of its rows."""
+    return (x.to(peak.dtype) - peak[:, None]) * LOG2_E - log_total[:, None]

@@ -1,0 +1,1 @@
+"""Losses: checks, autograd and reductions around the kernels."""

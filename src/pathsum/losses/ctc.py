@@ -1,0 +1,141 @@
+"""The CTC loss and its occupancies."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from pathsum import arguments, kernels
+from pathsum.arguments import Transcripts, WholeNumbers
+from pathsum.losses import ctc_autograd
+from pathsum.losses.ctc_autograd import Options
+
+
+class _Problem(NamedTuple):
+    """A call in the kernels' terms. `unchecked` holds the transcripts while their check is still due."""
+
+    scores: Tensor
+    transcripts: tuple[Tensor, Tensor, Tensor]
+    blank: int
+    batch_first: bool
+    unchecked: Transcripts | None
+
+    def explain_nan(self, loss: Tensor) -> None:
+        """Raise if a NaN loss came from a bad target or length, rather than from the scores."""
+        if self.unchecked is not None and arguments.has_nan(loss):
+            self.unchecked.check(self.scores.shape[int(self.batch_first)], self.scores.shape[2], [self.blank])
+
+
+def _pad(targets: Tensor, labels: Tensor, width: int, max_frames: int) -> tuple[Tensor, Tensor]:
+    """Concatenated targets as B×width. A target of more than T labels has no path, however it is cut."""
+    counts = labels.clamp(min=0)
+    places = (counts.cumsum(0) - counts)[:, None] + torch.arange(width, device=labels.device)
+    beyond = targets.new_full((1,), -1)
+    return torch.cat([targets, beyond])[places.clamp(max=targets.shape[0])], labels.clamp(max=max_frames + 1)
+
+
+def _pose(
+    log_probs: Tensor, targets: WholeNumbers, input_lengths: WholeNumbers, target_lengths: WholeNumbers,
+    blank: int, batch_first: bool, validate: bool,
+) -> _Problem:  # fmt: skip
+    arguments.check_scores("log_probs", log_probs, (2, 3), "B×T×V or T×V" if batch_first else "T×B×V or T×V")
+    scores = kernels.within_reach(log_probs)
+    if scores.dim() == 2:
+        scores, batch_first = scores[None], True
+    batch, max_frames = scores.shape[int(not batch_first)], scores.shape[int(batch_first)]
+    blank = arguments.blank_index(blank, scores.shape[2])
+    given = Transcripts(
+        arguments.as_tensor("targets", targets),
+        arguments.as_lengths("input_lengths", input_lengths, batch),
+        arguments.as_lengths("target_lengths", target_lengths, batch),
+    )
+    if log_probs.dim() == 2 and given.targets.dim() == 1:
+        given = given._replace(targets=given.targets[None])
+    shape = given.targets.shape
+    if len(shape) != 1 and (len(shape) != 2 or shape[0] != batch):
+        raise ValueError(f"targets must be {batch}×S, or concatenated into one axis, but has shape {tuple(shape)}")
+    traced = kernels.needs_operator(scores)
+    validate = validate and not traced and not arguments.is_capturing(scores.device)
+    tokens, frames, labels = given.on(scores.device)
+    if len(shape) == 1:
+        longest = shape[0]
+        if validate:
+            # The longest target sizes the scratch, so here the one sync comes first.
+            longest, validate = given.check(max_frames, scores.shape[2], [blank]), False
+        elif given.labels.is_cpu and batch > 0 and not traced:
+            longest = min(max(int(given.labels.nan_to_num(0, 0, 0).max()), 0), longest)
+        tokens, labels = _pad(tokens, labels, min(longest, max_frames + 1), max_frames)
+    return _Problem(scores, (tokens, frames, labels), blank, batch_first, given if validate else None)
+
+
+def ctc_loss(
+    log_probs: Tensor,
+    targets: WholeNumbers,
+    input_lengths: WholeNumbers,
+    target_lengths: WholeNumbers,
+    blank: int = 0,
+    reduction: str = "mean",
+    zero_infinity: bool = False,
+    *,
+    from_logits: bool = False,
+    batch_first: bool = False,
+    validate: bool = True,
+) -> Tensor:
+    """The CTC loss, −log Σ over paths Π over frames p(token). It stands in for torch's `ctc_loss`.
+
+    Args:
+        log_probs: T×B×V scores, or T×V for one utterance. They need not be normalised.
+        targets: B×S labels with any padding, or all the targets concatenated.
+        input_lengths: each utterance's frames.
+        target_lengths: each utterance's labels.
+        blank: the blank's index; a negative one counts from the end.
+        reduction: "none", "sum", or "mean", which first divides each loss by its labels (at least 1).
+        zero_infinity: give 0 rather than +inf where there is no path. The gradient is zero either way.
+        from_logits: apply a log-softmax over V, without storing it.
+        batch_first: the scores are B×T×V.
+        validate: raise on a bad label or length, for one host sync. Otherwise that loss is NaN.
+
+    Returns:
+        A scalar, or B losses for "none"; float32, or float64 for float64 scores.
+
+    >>> logits = torch.zeros(2, 1, 3, requires_grad=True)
+    >>> loss = ctc_loss(logits, [[1]], [2], [1], from_logits=True)
+    >>> round(loss.item(), 4)  # three of the nine paths spell the target
+    1.0986
+    """
+    arguments.check_reduction(reduction)
+    problem = _pose(log_probs, targets, input_lengths, target_lengths, blank, bool(batch_first), validate)
+    keep = torch.is_grad_enabled() and log_probs.requires_grad
+    reduction = "sum" if reduction == "none" and log_probs.dim() == 2 else reduction
+    options = Options(problem.blank, bool(from_logits), problem.batch_first, reduction, bool(zero_infinity), keep)
+    loss = ctc_autograd.loss(problem.scores, problem.transcripts, options)
+    problem.explain_nan(loss)
+    return loss.to(log_probs.device)
+
+
+def ctc_occupancy(
+    log_probs: Tensor,
+    targets: WholeNumbers,
+    input_lengths: WholeNumbers,
+    target_lengths: WholeNumbers,
+    blank: int = 0,
+    *,
+    from_logits: bool = False,
+    batch_first: bool = False,
+    validate: bool = True,
+) -> Tensor:
+    """Each frame's posterior over tokens, given the target. The arguments are those of `ctc_loss`.
+
+    Returns:
+        A tensor with the scores' shape and type, and no gradient. A frame sums to 1; padding, and
+        an utterance with no path, are 0.
+
+    >>> ctc_occupancy(torch.zeros(2, 3), [1], 2, 1)
+    tensor([[0.3333, 0.6667, 0.0000],
+            [0.3333, 0.6667, 0.0000]])
+    """
+    problem = _pose(log_probs, targets, input_lengths, target_lengths, blank, bool(batch_first), validate)
+    options = Options(problem.blank, bool(from_logits), problem.batch_first, "sum", False, True)
+    total, occupancy = ctc_autograd.occupancy(problem.scores, problem.transcripts, options)
+    problem.explain_nan(total)
+    return (occupancy[0] if log_probs.dim() == 2 else occupancy).to(log_probs.device)

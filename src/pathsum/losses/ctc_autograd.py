@@ -1,0 +1,134 @@
+"""CTC's kernels as a differentiable function: directly in eager mode, as operators when traced."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from pathsum import kernels
+from pathsum.kernels.buffers import CtcState, gradient_like
+
+
+class Options(NamedTuple):
+    blank: int
+    from_logits: bool
+    batch_first: bool
+    reduction: str
+    zero_infinity: bool
+    keep: bool
+    """Whether to find occupancies."""
+
+
+def _swap(scores: Tensor, batch_first: bool) -> Tensor:
+    """Between the caller's layout and the kernels' B×T×V."""
+    return scores if batch_first else scores.transpose(0, 1)
+
+
+def _forward(
+    scores: Tensor, targets: Tensor, frames: Tensor, labels: Tensor, options: Options, define_padding: bool
+) -> tuple[Tensor, CtcState]:
+    blank, from_logits, batch_first, reduction, zero_infinity, keep = options
+    scores = _swap(scores, batch_first)
+    state = CtcState.allocate(scores, targets.shape[1], from_logits, keep)
+    if define_padding:
+        torch._foreach_zero_(list(state))
+    losses = kernels.load("ctc", scores.device).forward(
+        scores, targets, frames, labels, state, blank, from_logits, reduction == "mean", zero_infinity, keep
+    )
+    return losses if reduction == "none" else losses.sum(), state
+
+
+def _gradient(scores: Tensor, incoming: Tensor, state: Sequence[Tensor], softmax: bool, batch_first: bool) -> Tensor:
+    scores = _swap(scores, batch_first)
+    result = kernels.load("ctc", scores.device).gradient(scores, incoming.expand(len(scores)), CtcState(*state), softmax)
+    return _swap(result, batch_first)
+
+
+@torch.library.custom_op("pathsum::ctc_forward", mutates_args=())
+def forward_operator(
+    scores: Tensor, targets: Tensor, frames: Tensor, labels: Tensor,
+    blank: int, from_logits: bool, batch_first: bool, reduction: str, zero_infinity: bool, keep: bool,
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
+    options = Options(blank, from_logits, batch_first, reduction, zero_infinity, keep)
+    loss, state = _forward(scores, targets.contiguous(), frames.contiguous(), labels.contiguous(), options, True)
+    return loss, *state
+
+
+@forward_operator.register_fake
+def _(scores: Tensor, targets: Tensor, frames: Tensor, labels: Tensor, *flags: Any) -> tuple[Tensor, ...]:
+    options = Options(*flags)
+    state = CtcState.allocate(_swap(scores, options.batch_first), targets.shape[1], options.from_logits, options.keep)
+    return state.scales.new_empty(frames.shape if options.reduction == "none" else ()), *state
+
+
+@torch.library.custom_op("pathsum::ctc_gradient", mutates_args=())
+def gradient_operator(
+    scores: Tensor, incoming: Tensor, state: Sequence[Tensor], softmax: bool, batch_first: bool
+) -> Tensor:
+    return _gradient(scores, incoming, [part.contiguous() for part in state], softmax, batch_first)
+
+
+@gradient_operator.register_fake
+def _(scores: Tensor, incoming: Tensor, state: Sequence[Tensor], softmax: bool, batch_first: bool) -> Tensor:
+    return _swap(gradient_like(_swap(scores, batch_first)), batch_first)
+
+
+def _no_second_derivative(ctx: Any, incoming: Tensor) -> None:
+    raise RuntimeError("pathsum.ctc_loss has no second derivative: its gradient cannot be differentiated")
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    ctx.options = Options(*inputs[4:])
+    ctx.save_for_backward(inputs[0], *output[1:])
+    ctx.mark_non_differentiable(*output[1:])
+    ctx.set_materialize_grads(False)
+
+
+def _operator_backward(ctx: Any, incoming: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
+    if not ctx.options.keep:
+        raise RuntimeError("this CTC loss was traced without gradients: trace it with scores that require them")
+    scores, *state = ctx.saved_tensors
+    return gradient_operator(scores, incoming, state, ctx.options.from_logits, ctx.options.batch_first), *[None] * 9
+
+
+forward_operator.register_autograd(_operator_backward, setup_context=_save)
+gradient_operator.register_autograd(_no_second_derivative)
+
+
+class _Eager(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, scores: Tensor, transcripts: tuple[Tensor, Tensor, Tensor], options: Options) -> Tensor:
+        loss, state = _forward(scores, *transcripts, options, False)
+        ctx.options = options
+        ctx.save_for_backward(scores, *state)
+        return loss
+
+    @staticmethod
+    def backward(ctx: Any, incoming: Tensor) -> tuple[Tensor, None, None]:
+        scores, *state = ctx.saved_tensors
+        # Under create_graph the operator leaves a node that refuses to be differentiated.
+        run = gradient_operator if torch.is_grad_enabled() else _gradient
+        return run(scores, incoming, state, ctx.options.from_logits, ctx.options.batch_first), None, None
+
+
+def loss(scores: Tensor, transcripts: tuple[Tensor, Tensor, Tensor], options: Options) -> Tensor:
+    """The reduced loss, for targets and lengths that are ready for the kernels."""
+    result: Tensor
+    if kernels.needs_operator(scores):
+        result = forward_operator(scores, *transcripts, *options)[0]
+    elif options.keep:
+        result = _Eager.apply(scores, transcripts, options)  # type: ignore[no-untyped-call]
+    else:
+        result = _forward(scores, *transcripts, options, False)[0]
+    return result
+
+
+def occupancy(scores: Tensor, transcripts: tuple[Tensor, Tensor, Tensor], options: Options) -> tuple[Tensor, Tensor]:
+    """The summed loss, and the occupancy: the gradient without its softmax, for an incoming −1."""
+    scores = scores.detach()
+    if kernels.needs_operator(scores):
+        total, *state = forward_operator(scores, *transcripts, *options)
+        return total, gradient_operator(scores, torch.full_like(total, -1), state, False, options.batch_first)
+    total, kept = _forward(scores, *transcripts, options, False)
+    return total, _gradient(scores, torch.full_like(total, -1), kept, False, options.batch_first)

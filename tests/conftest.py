@@ -1,0 +1,94 @@
+"""Fixtures that run a test on each back end, and find the shared data."""
+
+import importlib.util
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from pathsum import kernels
+
+HAS_CARD = torch.cuda.is_available()
+HAS_TRITON = importlib.util.find_spec("triton") is not None
+if not HAS_CARD:
+    os.environ["TRITON_INTERPRET"] = "1"
+
+
+@pytest.fixture(autouse=True)
+def _seeded_with_poisoned_scratch():
+    """In deterministic mode torch fills every `empty` tensor with NaN, or the largest integer."""
+    torch.manual_seed(0)
+    torch.use_deterministic_algorithms(True, warn_only=True)
+
+
+@pytest.fixture(scope="session")
+def _quick_interpreter():
+    """The interpreter sets up the language again for every call of a helper. Once a launch is enough."""
+    from triton.runtime.interpreter import InterpretedFunction
+
+    ready, run, call = set(), InterpretedFunction.run, InterpretedFunction.__call__
+
+    def launch(self, *arguments, **options):
+        ready.clear()
+        with np.errstate(all="ignore"):
+            return run(self, *arguments, **options)
+
+    def helper(self, *arguments, **options):
+        if self.fn.__module__ in ready:
+            return self.rewrite()(*arguments, **options)
+        ready.add(self.fn.__module__)
+        return call(self, *arguments, **options)
+
+    InterpretedFunction.run, InterpretedFunction.__call__ = launch, helper
+
+
+@pytest.fixture(params=["numba", "triton"])
+def device(request, monkeypatch):
+    """Where to put tensors. Without a card, "triton" sends CPU tensors to Triton's interpreter."""
+    if request.param == "triton":
+        if not HAS_TRITON:
+            pytest.skip("Triton is not installed")
+        if HAS_CARD:
+            return torch.device("cuda")
+        request.getfixturevalue("_quick_interpreter")
+        monkeypatch.setattr(kernels, "backend", lambda device: "gpu")
+    return torch.device("cpu")
+
+
+@pytest.fixture
+def interpreted(device):
+    return device.type == "cpu" and kernels.backend(device) == "gpu"
+
+
+@pytest.fixture
+def native(device, interpreted):
+    """`device`, for sizes that the interpreter would take minutes over."""
+    if interpreted:
+        pytest.skip("too large for Triton's interpreter")
+    return device
+
+
+@pytest.fixture
+def card():
+    if not HAS_CARD:
+        pytest.skip("needs a GPU")
+    return torch.device("cuda")
+
+
+@pytest.fixture(params=[torch.float16, torch.bfloat16, torch.float32, torch.float64], ids=str)
+def dtype(request, interpreted):
+    if interpreted and request.param == torch.bfloat16:
+        pytest.skip("the interpreter's bfloat16 casts are wrong")
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """The folder of recordings and known answers."""
+    folder = Path(os.environ.get("PATHSUM_SHARED", Path(__file__).parents[2] / "shared"))
+    if not (folder / "speech").is_dir():
+        reason = f"no shared data in {folder}: set PATHSUM_SHARED"
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+    return folder

@@ -1,0 +1,42 @@
+"""The CPU's vector steps: conversions and the exponential."""
+
+import numba
+import pytest
+import torch
+from torch.testing import assert_close
+
+from pathsum.kernels.cpu.launch import array
+from pathsum.kernels.cpu.memory import load_some, store_some
+from pathsum.kernels.cpu.powers import exp2
+from pathsum.kernels.cpu.simd import WIDTH
+
+
+@numba.njit
+def convert(source, out, power):
+    for i in range(0, len(source), WIDTH):
+        x = load_some(source, i, len(source) - i, 0.0)
+        store_some(out, i, len(source) - i, exp2(x) if power else x)
+
+
+def converted(source, dtype, power=False):
+    out = torch.full((len(source) + WIDTH,), 7, dtype=dtype)
+    convert(array(source), array(out), power)
+    assert (out[len(source) :] == 7).all()
+    return out[: len(source)]
+
+
+@pytest.mark.parametrize("half", [torch.float16, torch.bfloat16])
+def test_every_half_value_and_every_rounding_boundary(half):
+    values = torch.arange(-(2**15), 2**15).short().view(half)
+    assert_close(converted(values, torch.float32), values.float(), rtol=0, atol=0, equal_nan=True)
+    wide = torch.cat([values[1:].float() / 2 + values[:-1].float() / 2, torch.tensor([65520.0, 1e38, -1e-40])])
+    wide = torch.cat([wide, wide.nextafter(wide * 2), wide.nextafter(wide / 2), values.float()])
+    assert_close(converted(wide, half), wide.to(half), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize(("real", "lowest"), [(torch.float32, -125), (torch.float64, -1021)])
+def test_exp2_is_right_to_the_last_bits(real, lowest):
+    x = torch.linspace(lowest, 20, 100_003, dtype=real)
+    assert_close(converted(x, real, True).double(), x.double().exp2(), rtol=2 * torch.finfo(real).eps, atol=0)
+    edges = torch.tensor([-torch.inf, -1e30, 0, torch.nan], dtype=real)
+    assert_close(converted(edges, real, True), edges.exp2(), rtol=0, atol=0, equal_nan=True)

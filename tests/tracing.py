@@ -1,0 +1,46 @@
+"""Watching what a call asks of torch and of the card."""
+
+import contextlib
+import shutil
+import warnings
+
+import torch
+
+
+def compiled(function, device):
+    """Inductor needs a C++ compiler on the CPU; without one, stop after tracing both passes."""
+    torch.compiler.reset()
+    can_build = device.type == "cuda" or shutil.which("g++")
+    return torch.compile(function, fullgraph=True, backend="inductor" if can_build else "aot_eager")
+
+
+@contextlib.contextmanager
+def host_syncs():
+    """Collects a warning for each time that the host waits for the card."""
+    syncs = []
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            yield syncs
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    syncs += [warning for warning in caught if "called a synchronizing" in str(warning.message)]
+
+
+def captured(step):
+    """Record `step` as a CUDA graph. The function returned replays it and gives its results."""
+    stream = torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        step()
+    torch.cuda.current_stream().wait_stream(stream)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        results = step()
+
+    def replay():
+        graph.replay()
+        return results
+
+    return replay
