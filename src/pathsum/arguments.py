@@ -4,6 +4,7 @@ Shapes and types are checked at once. Values are checked by the kernels, which a
 with NaN; only then does the host fetch them, to say what was wrong. A good call costs one sync.
 """
 
+import math
 import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -89,12 +90,6 @@ def for_kernels(name: str, values: Tensor, device: torch.device) -> Tensor:
     return values.contiguous()
 
 
-def has_nan(values: Tensor) -> bool:
-    """The one host sync of a validated call."""
-    listed = values.tolist()
-    return any(value != value for value in listed) if values.dim() else listed != listed
-
-
 def _fetch(*tensors: Tensor) -> list[NDArray[np.float64]]:
     """Copy to the host with one sync."""
     flat = [tensor.detach().reshape(-1) for tensor in tensors]
@@ -123,11 +118,12 @@ class Transcripts(NamedTuple):
     labels: Tensor
     frames_name: str = "input_lengths"
 
-    def on(self, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
-        return (
+    def on(self, device: torch.device, validate: bool) -> "Ready":
+        return Ready(
             for_kernels("targets", self.targets, device),
             for_kernels(self.frames_name, self.frames, device),
             for_kernels("target_lengths", self.labels, device),
+            self if validate else None,
         )
 
     def check(self, max_frames: int, vocabulary: int, blanks: Sequence[int], *, must_fit: bool = False) -> int:
@@ -159,3 +155,20 @@ class Transcripts(NamedTuple):
                     f"{repeats[b]} pairs of equal neighbours"
                 )
         return int(labels.max(initial=0))
+
+
+class Ready(NamedTuple):
+    """Transcripts as the kernels take them. `unchecked` holds the caller's while their check is due."""
+
+    targets: Tensor
+    frames: Tensor
+    labels: Tensor
+    unchecked: Transcripts | None = None
+
+    def explain(self, flags: Tensor, max_frames: int, vocabulary: int, blanks: Sequence[int]) -> None:
+        """Raise if a kernel has marked an utterance with NaN.
+
+        This is a validated call's one sync. It comes before the heavy stages, which then overlap the host.
+        """
+        if self.unchecked is not None and math.isnan(sum(flags.tolist())):
+            self.unchecked.check(max_frames, vocabulary, blanks)

@@ -36,8 +36,9 @@ def scheme(request, device, interpreted, monkeypatch):
         monkeypatch.setattr(module, "LEAST_SPAN", 1024 if request.param == "one pass" else 1)
     elif request.param != "one pass":
         monkeypatch.setattr(module, "MOST_LANES", 0)
-        monkeypatch.setattr(module, "TILE_LANES", 4 if interpreted else 64)
+        monkeypatch.setattr(module, "TILE_LANES", 4 if interpreted else 32)
         monkeypatch.setattr(module, "TILE_FRAMES", 8 if interpreted else 24)
+        monkeypatch.setattr(module, "WALKED_ROWS", 1 if interpreted else 3)
         monkeypatch.setattr(module, "BOUNDARY_BYTES", 2**30 if request.param == "tiles" else 0)
 
 

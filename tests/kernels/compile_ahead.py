@@ -3,11 +3,11 @@
 import importlib
 import pkgutil
 import sys
+from types import SimpleNamespace
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
 
 import pathsum
 from pathsum.kernels import gpu
@@ -18,23 +18,19 @@ TARGETS = {
     "sm_90": GPUTarget("cuda", 90, 32),
     "gfx942": GPUTarget("hip", "gfx942", 64),
 }
-TYPES = {
-    torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32", torch.float64: "fp64",
-    torch.int32: "i32", torch.int64: "i64",
-}  # fmt: skip
 
 
-def compile_launch(kernel, target, warps, arguments):
-    signature, constants = {}, {}
-    for parameter, value in zip(kernel.jit.params, arguments, strict=True):
-        if parameter.is_constexpr:
-            signature[parameter.name], constants[parameter.name] = "constexpr", value
-        elif isinstance(value, torch.Tensor):
-            signature[parameter.name] = "*" + TYPES[value.dtype]
-        else:
-            signature[parameter.name] = parameter.annotation_type
-    source = ASTSource(kernel.jit, signature, constants)
-    return triton.compile(source, target, {"num_warps": warps, "num_stages": 1})
+def pretend_card(name):
+    """Enough of a driver for Triton's own launch path to bind arguments and compile."""
+    triton.runtime.driver.set_active(
+        SimpleNamespace(
+            get_current_device=lambda: 0, get_current_stream=lambda _: 0, get_current_target=lambda: TARGETS[name]
+        )
+    )
+
+
+def compile_launch(kernel, warps, arguments):
+    return kernel.jit.run(*arguments, grid=(1,), warmup=True, num_warps=warps, num_stages=1)
 
 
 def calls():
@@ -54,10 +50,11 @@ def main(name):
     waiting = {value for module in modules for value in vars(module).values() if isinstance(value, Kernel)}
 
     def launch(kernel, programs, warps, *arguments):
-        assert compile_launch(kernel, TARGETS[name], warps, arguments).kernel
+        assert compile_launch(kernel, warps, arguments).kernel
         waiting.discard(kernel)
 
     Kernel.__call__, pathsum.kernels.backend = launch, lambda device: "gpu"
+    pretend_card(name)
     calls()
     assert not waiting, f"no call launches {[kernel.jit.__name__ for kernel in waiting]}"
 

@@ -131,7 +131,7 @@ def test_any_strides(device, from_logits):
     check(batch.to("cpu")._replace(scores=batch.scores[:1, :1].cpu().expand(2, 7, 24)), device, from_logits)
 
 
-@pytest.mark.parametrize("vocabulary", [129, 2049, 5000])
+@pytest.mark.parametrize("vocabulary", [65, 1025, 8200])
 def test_rows_of_several_blocks(device, vocabulary):
     check(batch_of([5, 3], [2, 1], vocabulary, blank=-1), device)
 
@@ -142,8 +142,8 @@ def test_strips_and_windows_join_up(device, monkeypatch, labels):
     if pathsum.kernels.backend(device) == "gpu":
         gpu = pathsum.kernels.load("ctc", device)
         monkeypatch.setattr(gpu, "MOST_LANES", 16 if device.type == "cpu" else 32)
-        monkeypatch.setattr(gpu, "WINDOW", 32)
-        monkeypatch.setattr(gpu, "gradient_tile", lambda _: gpu.RowTile(8, 16, 16, 1))
+        monkeypatch.setattr(gpu, "WINDOWS", (32, 32))
+        monkeypatch.setattr(gpu, "row_tile", lambda _: gpu.RowTile(8, 16, 16, 1))
     check(batch_of([labels * 3 // 2], [labels], 6), device)
 
 
@@ -189,7 +189,9 @@ def test_alpha_and_beta_give_the_same_total_at_every_frame(device, interpreted):
     frames = 30 if interpreted else 2000
     batch = batch_of([frames] * 2, [frames // 4, 3], 9).to(device)
     state = CtcState.allocate(batch.scores, frames // 4, from_logits=True, keep=True)
-    pathsum.kernels.load("ctc", device).forward(*batch[:4], state, 0, True, False, False, True)
+    stages = pathsum.kernels.load("ctc", device)
+    stages.prepare(*batch[:4], state, 0, mean=False, keep=True)
+    stages.forward(batch.scores, state, from_logits=True, zero_infinity=False, keep=True)
     assert_close(state.masses, torch.ones_like(state.masses), rtol=1e-5, atol=0)
 
 

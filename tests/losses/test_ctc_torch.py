@@ -27,7 +27,7 @@ def step(batch, function=loss_of, **options):
 def test_no_occupancies_without_a_gradient(device, monkeypatch):
     module, states = pathsum.kernels.load("ctc", device), []
     forward = module.forward
-    monkeypatch.setattr(module, "forward", lambda *call: states.append(call[4]) or forward(*call))
+    monkeypatch.setattr(module, "forward", lambda *call: states.append(call[1]) or forward(*call))
     batch = batch_of([9, 5], [3, 2], 6).to(device)
     with_gradient = loss_of(batch.scores.requires_grad_(), *batch[1:])
     for mode in (torch.no_grad, torch.inference_mode):

@@ -10,23 +10,16 @@ from pathsum.kernels.buffers import BestPaths
 
 @torch.library.custom_op("pathsum::best_paths", mutates_args=())
 def best_paths_operator(
-    scores: Tensor, targets: Tensor, frames: Tensor, labels: Tensor, blank: int
+    scores: Tensor, targets: Tensor, frames: Tensor | None, labels: Tensor | None, blank: int
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    states, tokens, picked, totals = kernels.load("align", scores.device).best_paths(
-        scores, targets.contiguous(), frames.contiguous(), labels.contiguous(), blank
-    )
-    return states, tokens, picked, totals
+    ready = [None if part is None else part.contiguous() for part in (targets, frames, labels)]
+    states, tokens, picked, failed = kernels.load("align", scores.device).best_paths(scores, *ready, blank)
+    return states, tokens, picked, failed
 
 
 @best_paths_operator.register_fake
-def _(scores: Tensor, targets: Tensor, frames: Tensor, labels: Tensor, blank: int) -> tuple[Tensor, ...]:
+def _(scores: Tensor, targets: Tensor, frames: Tensor | None, labels: Tensor | None, blank: int) -> tuple[Tensor, ...]:
     return tuple(BestPaths.allocate(scores, targets))
-
-
-def _lengths(name: str, given: WholeNumbers | None, batch: int, full: int, device: torch.device) -> Tensor:
-    if given is None:
-        return torch.full((batch,), full, dtype=torch.int64, device=device)
-    return arguments.as_lengths(name, given, batch)
 
 
 def forced_align(
@@ -68,15 +61,19 @@ def forced_align(
     targets = arguments.as_tensor("targets", targets)
     if targets.dim() != 2 or targets.shape[0] != batch:
         raise ValueError(f"targets must be {batch}×S, but has shape {tuple(targets.shape)}")
-    given = Transcripts(
-        targets,
-        _lengths("input_lengths", input_lengths, batch, max_frames, device),
-        _lengths("target_lengths", target_lengths, batch, targets.shape[1], device),
+    frames = None if input_lengths is None else arguments.as_lengths("input_lengths", input_lengths, batch)
+    labels = None if target_lengths is None else arguments.as_lengths("target_lengths", target_lengths, batch)
+    ready = (
+        arguments.for_kernels("targets", targets, device),
+        None if frames is None else arguments.for_kernels("input_lengths", frames, device),
+        None if labels is None else arguments.for_kernels("target_lengths", labels, device),
     )
     if kernels.needs_operator(scores):
-        paths = BestPaths(*best_paths_operator(scores, *given.on(device), blank))
+        paths = BestPaths(*best_paths_operator(scores, *ready, blank))
     else:
-        paths = kernels.load("align", device).best_paths(scores, *given.on(device), blank)
-        if validate and not arguments.is_capturing(device) and arguments.has_nan(paths.totals):
-            given.check(max_frames, vocabulary, [blank], must_fit=True)
-    return paths.labels.to(log_probs.device), paths.scores.to(log_probs.device)
+        paths = kernels.load("align", device).best_paths(scores, *ready, blank)
+        if validate and not arguments.is_capturing(device) and any(paths.failed.tolist()):
+            frames = torch.full((batch,), max_frames) if frames is None else frames
+            labels = torch.full((batch,), targets.shape[1]) if labels is None else labels
+            Transcripts(targets, frames, labels).check(max_frames, vocabulary, [blank], must_fit=True)
+    return kernels.back_home(paths.labels, log_probs), kernels.back_home(paths.scores, log_probs)

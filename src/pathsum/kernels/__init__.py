@@ -48,6 +48,11 @@ def within_reach(scores: Tensor) -> Tensor:
     return scores.cpu()
 
 
+def back_home(result: Tensor, scores: Tensor) -> Tensor:
+    """Undo `within_reach`: a result belongs on the device that the caller's scores are on."""
+    return result if scores.is_cuda or scores.is_cpu else result.to(scores.device)
+
+
 def needs_operator(scores: Tensor) -> bool:
     """Tell whether a call is being traced, and so must go through its `torch.library` operator.
 

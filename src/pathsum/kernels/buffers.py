@@ -65,8 +65,8 @@ class BestPaths(NamedTuple):
     """B×T: the token of that position."""
     scores: Tensor
     """B×T: that token's score."""
-    totals: Tensor
-    """B, float64: the path's score, or NaN for a bad utterance."""
+    failed: Tensor
+    """B: 1 for an utterance that is bad, cannot fit or has NaN scores. Its labels are −1, its scores NaN."""
 
     @staticmethod
     def allocate(scores: Tensor, targets: Tensor) -> "BestPaths":
@@ -75,5 +75,5 @@ class BestPaths(NamedTuple):
             scores.new_empty((batch, frames), dtype=torch.int32),
             targets.new_empty((batch, frames)),
             scores.new_empty((batch, frames)),
-            scores.new_empty((batch,), dtype=torch.float64),
+            scores.new_empty((batch,), dtype=torch.int32),
         )

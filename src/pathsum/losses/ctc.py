@@ -6,32 +6,27 @@ import torch
 from torch import Tensor
 
 from pathsum import arguments, kernels
-from pathsum.arguments import Transcripts, WholeNumbers
+from pathsum.arguments import Ready, Transcripts, WholeNumbers
 from pathsum.losses import ctc_autograd
 from pathsum.losses.ctc_autograd import Options
 
 
 class _Problem(NamedTuple):
-    """A call in the kernels' terms. `unchecked` holds the transcripts while their check is still due."""
+    """A call in the kernels' terms."""
 
     scores: Tensor
-    transcripts: tuple[Tensor, Tensor, Tensor]
+    transcripts: Ready
     blank: int
     batch_first: bool
-    unchecked: Transcripts | None
-
-    def explain_nan(self, loss: Tensor) -> None:
-        """Raise if a NaN loss came from a bad target or length, rather than from the scores."""
-        if self.unchecked is not None and arguments.has_nan(loss):
-            self.unchecked.check(self.scores.shape[int(self.batch_first)], self.scores.shape[2], [self.blank])
 
 
-def _pad(targets: Tensor, labels: Tensor, width: int, max_frames: int) -> tuple[Tensor, Tensor]:
+def _pad(ready: Ready, width: int, max_frames: int) -> Ready:
     """Concatenated targets as B×width. A target of more than T labels has no path, however it is cut."""
+    targets, frames, labels, _ = ready
     counts = labels.clamp(min=0)
     places = (counts.cumsum(0) - counts)[:, None] + torch.arange(width, device=labels.device)
-    beyond = targets.new_full((1,), -1)
-    return torch.cat([targets, beyond])[places.clamp(max=targets.shape[0])], labels.clamp(max=max_frames + 1)
+    padded = torch.cat([targets, targets.new_full((1,), -1)])[places.clamp(max=targets.shape[0])]
+    return Ready(padded, frames, labels.clamp(max=max_frames + 1))
 
 
 def _pose(
@@ -56,16 +51,16 @@ def _pose(
         raise ValueError(f"targets must be {batch}×S, or concatenated into one axis, but has shape {tuple(shape)}")
     traced = kernels.needs_operator(scores)
     validate = validate and not traced and not arguments.is_capturing(scores.device)
-    tokens, frames, labels = given.on(scores.device)
+    ready = given.on(scores.device, validate)
     if len(shape) == 1:
         longest = shape[0]
         if validate:
             # The longest target sizes the scratch, so here the one sync comes first.
-            longest, validate = given.check(max_frames, scores.shape[2], [blank]), False
+            longest = given.check(max_frames, scores.shape[2], [blank])
         elif given.labels.is_cpu and batch > 0 and not traced:
             longest = min(max(int(given.labels.nan_to_num(0, 0, 0).max()), 0), longest)
-        tokens, labels = _pad(tokens, labels, min(longest, max_frames + 1), max_frames)
-    return _Problem(scores, (tokens, frames, labels), blank, batch_first, given if validate else None)
+        ready = _pad(ready, min(longest, max_frames + 1), max_frames)
+    return _Problem(scores, ready, blank, batch_first)
 
 
 def ctc_loss(
@@ -108,9 +103,7 @@ def ctc_loss(
     keep = torch.is_grad_enabled() and log_probs.requires_grad
     reduction = "sum" if reduction == "none" and log_probs.dim() == 2 else reduction
     options = Options(problem.blank, bool(from_logits), problem.batch_first, reduction, bool(zero_infinity), keep)
-    loss = ctc_autograd.loss(problem.scores, problem.transcripts, options)
-    problem.explain_nan(loss)
-    return loss.to(log_probs.device)
+    return kernels.back_home(ctc_autograd.loss(problem.scores, problem.transcripts, options), log_probs)
 
 
 def ctc_occupancy(
@@ -136,6 +129,5 @@ def ctc_occupancy(
     """
     problem = _pose(log_probs, targets, input_lengths, target_lengths, blank, bool(batch_first), validate)
     options = Options(problem.blank, bool(from_logits), problem.batch_first, "sum", False, True)
-    total, occupancy = ctc_autograd.occupancy(problem.scores, problem.transcripts, options)
-    problem.explain_nan(total)
-    return (occupancy[0] if log_probs.dim() == 2 else occupancy).to(log_probs.device)
+    occupancy = ctc_autograd.occupancy(problem.scores, problem.transcripts, options)
+    return kernels.back_home(occupancy[0] if log_probs.dim() == 2 else occupancy, log_probs)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from pathsum import kernels
+from pathsum.arguments import Ready
 from pathsum.kernels.buffers import CtcState, gradient_like
 
 
@@ -25,17 +26,16 @@ def _swap(scores: Tensor, batch_first: bool) -> Tensor:
     return scores if batch_first else scores.transpose(0, 1)
 
 
-def _forward(
-    scores: Tensor, targets: Tensor, frames: Tensor, labels: Tensor, options: Options, define_padding: bool
-) -> tuple[Tensor, CtcState]:
+def _forward(scores: Tensor, transcripts: Ready, options: Options, define_padding: bool) -> tuple[Tensor, CtcState]:
     blank, from_logits, batch_first, reduction, zero_infinity, keep = options
     scores = _swap(scores, batch_first)
-    state = CtcState.allocate(scores, targets.shape[1], from_logits, keep)
+    state = CtcState.allocate(scores, transcripts.targets.shape[1], from_logits, keep)
     if define_padding:
         torch._foreach_zero_(list(state))
-    losses = kernels.load("ctc", scores.device).forward(
-        scores, targets, frames, labels, state, blank, from_logits, reduction == "mean", zero_infinity, keep
-    )
+    stages = kernels.load("ctc", scores.device)
+    stages.prepare(scores, *transcripts[:3], state, blank, reduction == "mean", keep)
+    transcripts.explain(state.scales, *scores.shape[1:], [blank])
+    losses = stages.forward(scores, state, from_logits, zero_infinity, keep)
     return losses if reduction == "none" else losses.sum(), state
 
 
@@ -51,7 +51,7 @@ def forward_operator(
     blank: int, from_logits: bool, batch_first: bool, reduction: str, zero_infinity: bool, keep: bool,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
     options = Options(blank, from_logits, batch_first, reduction, zero_infinity, keep)
-    loss, state = _forward(scores, targets.contiguous(), frames.contiguous(), labels.contiguous(), options, True)
+    loss, state = _forward(scores, Ready(targets.contiguous(), frames.contiguous(), labels.contiguous()), options, True)
     return loss, *state
 
 
@@ -98,8 +98,8 @@ gradient_operator.register_autograd(_no_second_derivative)
 
 class _Eager(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, scores: Tensor, transcripts: tuple[Tensor, Tensor, Tensor], options: Options) -> Tensor:
-        loss, state = _forward(scores, *transcripts, options, False)
+    def forward(ctx: Any, scores: Tensor, transcripts: Ready, options: Options) -> Tensor:
+        loss, state = _forward(scores, transcripts, options, False)
         ctx.options = options
         ctx.save_for_backward(scores, *state)
         return loss
@@ -112,23 +112,23 @@ class _Eager(torch.autograd.Function):
         return run(scores, incoming, state, ctx.options.from_logits, ctx.options.batch_first), None, None
 
 
-def loss(scores: Tensor, transcripts: tuple[Tensor, Tensor, Tensor], options: Options) -> Tensor:
-    """The reduced loss, for targets and lengths that are ready for the kernels."""
+def loss(scores: Tensor, transcripts: Ready, options: Options) -> Tensor:
+    """The reduced loss."""
     result: Tensor
     if kernels.needs_operator(scores):
-        result = forward_operator(scores, *transcripts, *options)[0]
+        result = forward_operator(scores, *transcripts[:3], *options)[0]
     elif options.keep:
         result = _Eager.apply(scores, transcripts, options)  # type: ignore[no-untyped-call]
     else:
-        result = _forward(scores, *transcripts, options, False)[0]
+        result = _forward(scores, transcripts, options, False)[0]
     return result
 
 
-def occupancy(scores: Tensor, transcripts: tuple[Tensor, Tensor, Tensor], options: Options) -> tuple[Tensor, Tensor]:
-    """The summed loss, and the occupancy: the gradient without its softmax, for an incoming −1."""
+def occupancy(scores: Tensor, transcripts: Ready, options: Options) -> Tensor:
+    """The occupancy: the summed loss's gradient without its softmax, for an incoming −1."""
     scores = scores.detach()
     if kernels.needs_operator(scores):
-        total, *state = forward_operator(scores, *transcripts, *options)
-        return total, gradient_operator(scores, torch.full_like(total, -1), state, False, options.batch_first)
-    total, kept = _forward(scores, *transcripts, options, False)
-    return total, _gradient(scores, torch.full_like(total, -1), kept, False, options.batch_first)
+        total, *state = forward_operator(scores, *transcripts[:3], *options)
+        return gradient_operator(scores, torch.full_like(total, -1), state, False, options.batch_first)
+    total, kept = _forward(scores, transcripts, options, False)
+    return _gradient(scores, torch.full_like(total, -1), kept, False, options.batch_first)

@@ -3,6 +3,7 @@
 import functools
 import math
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -19,16 +20,18 @@ def _nan(dtype: torch.dtype) -> Array:
     return array(torch.full((1,), math.nan, dtype=dtype, device="cpu"))
 
 
-def best_paths(scores: Tensor, targets: Tensor, frames: Tensor, labels: Tensor, blank: int) -> BestPaths:
-    """Align B×T×V scores with B×S targets."""
+def best_paths(scores: Tensor, targets: Tensor, frames: Tensor | None, labels: Tensor | None, blank: int) -> BestPaths:
+    """Align B×T×V scores with B×S targets. Lengths that are None are the full ones."""
     batch, max_frames, vocabulary = scores.shape
     paths = BestPaths.allocate(scores, targets)
-    states, path_labels, picked, totals = map(array, paths)
+    states, path_labels, picked, failed = map(array, paths)
     flat, strides = rows_of(scores)
-    tokens, frame_counts, label_counts = whole_numbers(targets, frames, labels)
+    tokens = whole_numbers(targets)
+    frame_counts = np.full(batch, max_frames, np.int64) if frames is None else whole_numbers(frames)
+    label_counts = np.full(batch, tokens.shape[1], np.int64) if labels is None else whole_numbers(labels)
     spread(
         search_kernel, batch, batch * max_frames * (targets.shape[1] + 1),
-        flat, strides, vocabulary, blank, tokens, frame_counts, label_counts, LEAST_SPAN, states, totals,
+        flat, strides, vocabulary, blank, tokens, frame_counts, label_counts, LEAST_SPAN, states, failed,
     )  # fmt: skip
-    read_path_kernel(flat, strides, blank, tokens, frame_counts, states, totals, path_labels, picked, _nan(scores.dtype))
+    read_path_kernel(flat, strides, blank, tokens, frame_counts, states, failed, path_labels, picked, _nan(scores.dtype))
     return paths

@@ -8,7 +8,7 @@ import numpy as np
 
 from pathsum.kernels.cpu.launch import Array, kernel, step
 from pathsum.kernels.cpu.memory import gather, load, load_some, store
-from pathsum.kernels.cpu.rows import INF, NAN
+from pathsum.kernels.cpu.rows import INF
 from pathsum.kernels.cpu.simd import WIDTH, bits_of, shift_up, splat, sum_of, to_float64, where
 from pathsum.kernels.cpu.targets import inspect_utterance
 
@@ -46,6 +46,12 @@ def _advance(
 
 
 @step
+def _score(row: Array, state: int) -> float:
+    u = state >> 1
+    return row[u + (u // WIDTH + (state & 1)) * WIDTH]
+
+
+@step
 def _is_poisoned(scores: Array, at: int, stride: int, frames: int, distinct: Array) -> bool:
     """Whether any frame has NaN or +inf for one of these tokens, inside the band or not."""
     for t in range(frames):
@@ -58,7 +64,7 @@ def _is_poisoned(scores: Array, at: int, stride: int, frames: int, distinct: Arr
 @kernel
 def search_kernel(
     begin: int, end: int, scores: Array, strides: tuple[int, int], vocabulary: int, blank_token: int,
-    targets: Array, frame_counts: Array, label_counts: Array, least_span: int, states: Array, totals: Array,
+    targets: Array, frame_counts: Array, label_counts: Array, least_span: int, states: Array, failed: Array,
 ) -> None:  # fmt: skip
     """Find the states of the best path for a range of utterances.
 
@@ -75,7 +81,7 @@ def search_kernel(
         )
         for t in range(max_frames):
             states[b, t] = -1
-        totals[b] = NAN
+        failed[b] = 1
         if bad or labels + repeats > frames:
             continue
         cells = labels // WIDTH + 1
@@ -93,6 +99,7 @@ def search_kernel(
         if _is_poisoned(scores, at, strides[1], frames, distinct[: count + WIDTH - 1]):
             continue
 
+        failed[b] = 0
         span = max(int((32.0 * frames * labels) ** (1 / 3)), least_span)
         spans, reach = max(-(-frames // span), 1), min(cells, span // WIDTH + 3)
         rows = np.empty((spans, 2 * cells * WIDTH), np.float64)
@@ -115,11 +122,8 @@ def search_kernel(
                     row, low, high, scores, at + t * strides[1], blank_token, tokens, may_skip,
                     moves, (t - start) * reach,
                 )  # fmt: skip
-            if s == spans - 1:
-                totals[b] = row[labels + labels // WIDTH * WIDTH]
-                if labels > 0 and row[labels - 1 + ((labels - 1) // WIDTH + 1) * WIDTH] >= totals[b]:
-                    totals[b] = row[labels - 1 + ((labels - 1) // WIDTH + 1) * WIDTH]
-                    state -= 1
+            if s == spans - 1 and labels > 0 and _score(row, state - 1) >= _score(row, state):
+                state -= 1
             for t in range(stop - 1, start - 1, -1):
                 states[b, t] = state
                 u = state >> 1
@@ -131,7 +135,7 @@ def search_kernel(
 @kernel
 def read_path_kernel(
     scores: Array, strides: tuple[int, int], blank_token: int, targets: Array, frame_counts: Array,
-    states: Array, totals: Array, labels: Array, picked: Array, nan: Array,
+    states: Array, failed: Array, labels: Array, picked: Array, nan: Array,
 ) -> None:  # fmt: skip
     """Give each frame its state's token and that token's score. `nan` holds a NaN as the scores store it."""
     for b in range(len(states)):
@@ -141,5 +145,5 @@ def read_path_kernel(
                 labels[b, t] = token = targets[b, state >> 1] if state & 1 else blank_token
                 picked[b, t] = scores[b * strides[0] + t * strides[1] + token]
             else:
-                lost = totals[b] != totals[b] and (t < frame_counts[b] or frame_counts[b] <= 0)
+                lost = failed[b] and (t < frame_counts[b] or frame_counts[b] <= 0)
                 labels[b, t], picked[b, t] = -1, nan[0] if lost else 0

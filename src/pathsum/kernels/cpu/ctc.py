@@ -7,20 +7,25 @@ from torch import Tensor
 from pathsum.kernels.buffers import CtcState, gradient_like
 from pathsum.kernels.cpu.ctc_lattice import lattice_kernel
 from pathsum.kernels.cpu.ctc_rows import columns_kernel, gradient_kernel, weights_kernel
-from pathsum.kernels.cpu.launch import array, rows_of, spread, whole_numbers
+from pathsum.kernels.cpu.launch import array, on_huge_pages, rows_of, spread, whole_numbers
 
 
-def forward(
-    scores: Tensor, targets: Tensor, frames: Tensor, labels: Tensor, state: CtcState,
-    blank: int, from_logits: bool, mean: bool, zero_infinity: bool, keep: bool,
-) -> Tensor:  # fmt: skip
-    """Fill `state` for B×T×V scores; return each utterance's loss times its share of the reduction."""
-    batch, max_frames, vocabulary = scores.shape
-    sizes, tokens, order, scales, norms, weights, masses = map(array, state)
-    columns_kernel(*whole_numbers(targets, frames, labels), sizes, tokens, scales, max_frames, vocabulary, blank, mean)
+def prepare(
+    scores: Tensor, targets: Tensor, frames: Tensor, labels: Tensor, state: CtcState, blank: int, mean: bool, keep: bool
+) -> None:
+    """Fill the state's sizes, tokens, order and scales, for B×T×V scores."""
+    sizes, tokens, order, scales = map(array, state[:4])
+    columns_kernel(*map(whole_numbers, (targets, frames, labels)), sizes, tokens, scales, *scores.shape[1:], blank, mean)
     if keep:
         order[:] = tokens.argsort(kind="stable")
-    else:
+
+
+def forward(scores: Tensor, state: CtcState, from_logits: bool, zero_infinity: bool, keep: bool) -> Tensor:
+    """Fill the rest of a prepared state; return each utterance's loss times its share of the reduction."""
+    batch, max_frames, vocabulary = scores.shape
+    on_huge_pages(state.occupancy)
+    sizes, tokens, _, scales, norms, weights, masses = map(array, state)
+    if not keep:
         weights = np.empty((batch, max_frames, tokens.shape[1]), scales.dtype)
     work = weights.size + from_logits * scores.numel()
     spread(
@@ -38,7 +43,7 @@ def forward(
 def gradient(scores: Tensor, incoming: Tensor, state: CtcState, softmax: bool) -> Tensor:
     """incoming[b] × scales[b] × (softmax − occupancy), or without the softmax, shaped like the scores."""
     batch, max_frames, vocabulary = scores.shape
-    result = gradient_like(scores)
+    result = on_huge_pages(gradient_like(scores))
     spread(
         gradient_kernel, batch * max_frames, scores.numel() + state.occupancy.numel(),
         *rows_of(scores if softmax else result), *rows_of(result), vocabulary, softmax,

@@ -1,6 +1,8 @@
 """Compiling Numba kernels, handing them tensors, and running them on several threads."""
 
+import ctypes
 import hashlib
+import mmap
 import os
 import threading
 from collections.abc import Callable
@@ -20,6 +22,8 @@ WORK_PER_THREAD = 100_000
 """Elements below which waking another thread costs more than it saves."""
 
 _SOURCES = hashlib.sha256(b"".join(p.read_bytes() for p in sorted(Path(__file__).parent.glob("*.py"))))
+_LIBC = ctypes.CDLL(None) if hasattr(mmap, "MADV_HUGEPAGE") else None
+_HUGE_PAGE = 2 << 20
 _HALF_STORAGE = {torch.float16: torch.uint16, torch.bfloat16: torch.int16}
 
 step = numba.njit(forceinline=True, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, _nrt=False)
@@ -44,9 +48,9 @@ def array(tensor: Tensor) -> Array:
     return (tensor if storage is None else tensor.detach().view(storage)).numpy(force=True)
 
 
-def whole_numbers(*tensors: Tensor) -> list[Array]:
+def whole_numbers(tensor: Tensor) -> Array:
     """Targets and lengths as int64, so that their type compiles nothing."""
-    return [tensor.numpy().astype(np.int64, copy=False) for tensor in tensors]
+    return tensor.numpy().astype(np.int64, copy=False)
 
 
 def rows_of(tensor: Tensor) -> tuple[Array, tuple[int, ...]]:
@@ -61,6 +65,15 @@ def rows_of(tensor: Tensor) -> tuple[Array, tuple[int, ...]]:
         return array(tensor).reshape(-1), strides[:-1]
     extent = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, strides, strict=True))
     return array(tensor.as_strided((extent,), (1,))), strides[:-1]
+
+
+def on_huge_pages(fresh: Tensor) -> Tensor:
+    """Ask Linux for 2 MB pages behind a large new tensor: faults on small ones cost more than filling them."""
+    if _LIBC is not None and fresh.nbytes >= 4 * _HUGE_PAGE:
+        skipped = -fresh.data_ptr() % _HUGE_PAGE
+        length = (fresh.nbytes - skipped) // _HUGE_PAGE * _HUGE_PAGE
+        _LIBC.madvise(ctypes.c_void_p(fresh.data_ptr() + skipped), ctypes.c_size_t(length), mmap.MADV_HUGEPAGE)
+    return fresh
 
 
 _pool: ThreadPoolExecutor

@@ -6,71 +6,86 @@ import torch
 from torch import Tensor
 
 from pathsum.kernels.buffers import BestPaths
-from pathsum.kernels.gpu.align_tiles import CHUNK, sweep_kernel, trace_kernel
+from pathsum.kernels.gpu.align_tiles import CHUNK, tile_kernel, trace_kernel
 from pathsum.kernels.gpu.launch import ceil_div, power_of_two
 
 MOST_LANES = 1024
 """A target shorter than this is one tile."""
 TILE_LANES = 256
 TILE_FRAMES = 512
+WALKED_ROWS = 16
+"""Tile rows whose steps are held at a time."""
 BOUNDARY_BYTES = 640 << 20
 """Past this, only some tile boundaries are kept, and the others are computed again."""
 
 
-def best_paths(scores: Tensor, targets: Tensor, frames: Tensor, labels: Tensor, blank: int) -> BestPaths:
-    """Align B×T×V scores with B×S targets."""
+def best_paths(scores: Tensor, targets: Tensor, frames: Tensor | None, labels: Tensor | None, blank: int) -> BestPaths:
+    """Align B×T×V scores with B×S targets. Lengths that are None are the full ones."""
     batch, max_frames, vocabulary = scores.shape
     width = targets.shape[1]
     paths = BestPaths.allocate(scores, targets)
-    if width >= MOST_LANES and batch > 0:
-        _in_tiles(scores, targets, frames, labels, blank, paths)
+    inputs = (scores, targets, targets if frames is None else frames, targets if labels is None else labels)
+    given = (frames is not None) + 2 * (labels is not None)
+    problem = (*scores.stride(), given, max_frames, width, vocabulary, blank)
+    if width >= MOST_LANES:
+        _in_tiles(inputs, problem, paths)
         return paths
     lanes = power_of_two(width + 1, min(64, MOST_LANES), MOST_LANES)
     chunks = max_frames // CHUNK.value + 1
     steps = paths.states.new_empty((batch, chunks, lanes))
-    unused = paths.totals
     trace_kernel(
-        batch, power_of_two(lanes // 32, 1, 16), scores, targets, frames, labels, unused, unused, steps, steps,
-        *paths, *scores.stride(), max_frames, width, vocabulary, blank, chunks * CHUNK.value, 1, 0, lanes, False,
+        batch, power_of_two(lanes // 32, 1, 16),
+        *inputs, steps, steps, *paths, *problem, 0, chunks * CHUNK.value, 1, lanes, False,
     )  # fmt: skip
     return paths
 
 
-def _in_tiles(
-    scores: Tensor, targets: Tensor, frames: Tensor, labels: Tensor, blank: int, paths: BestPaths
-) -> None:
-    """Sweep forward over all tiles, then walk back through groups of tile rows, last to first."""
-    batch, max_frames, vocabulary = scores.shape
-    width = targets.shape[1]
+def _in_tiles(inputs: tuple[Tensor, ...], problem: tuple[int, ...], paths: BestPaths) -> None:
+    """Sweep forward to find the tiles' boundaries, then record steps and walk, from the last rows to the first."""
+    batch, max_frames = paths.states.shape
     lanes, span, warps = TILE_LANES, TILE_FRAMES, max(TILE_LANES // 32, 1)
-    strips, height = width // lanes + 1, max_frames // span + 1
+    strips, height = inputs[1].shape[1] // lanes + 1, max_frames // span + 1
     row_bytes = 8 * batch * (strips + 1) * (2 * lanes + span)
     group = height if height * row_bytes <= BOUNDARY_BYTES else max(math.isqrt(height // 2), 2)
     groups = ceil_div(height, group)
 
-    totals = paths.totals.zero_()
-    rows = totals.new_empty((batch, group + 1, strips, 2, lanes))
-    edges = totals.new_empty((batch, group, strips + 1, span))
-    cursors = torch.zeros_like(totals, dtype=torch.int32)
-    steps = cursors.new_empty((batch, span // CHUNK.value, lanes))
-    inputs = (scores, targets, frames, labels)
-    problem = (max_frames, width, vocabulary, blank, span, group)
+    def reach_of(count: int) -> int:
+        return min(ceil_div(count * span, lanes) + 2, strips)
 
-    def sweep(kept: Tensor, top: int, count: int, spacing: int, replay: bool) -> None:
-        for diagonal in range(count + strips - 1):
-            low, high = max(diagonal - count + 1, 0), min(diagonal + 1, strips)
-            sweep_kernel(
-                batch * (high - low), warps, *inputs, kept, edges, cursors, totals, *scores.stride(), batch,
-                *problem, kept.shape[1], top, spacing, int(replay), diagonal, low, lanes,
-            )  # fmt: skip
+    def boundaries(count: int) -> Tensor:
+        return failed.new_empty((batch, count + 1, strips, 2, lanes), dtype=torch.float64)
 
+    def launch(tiles: int, kept: Tensor, *place: int, record: bool) -> None:
+        tile_kernel(
+            batch * tiles, warps, *inputs, kept, edges, steps, cursors, failed, *problem,
+            batch, span, group, kept.shape[1], *place, lanes, record,
+        )  # fmt: skip
+
+    def sweep(kept: Tensor, spacing: int, top: int, count: int, reach: int) -> None:
+        across = reach or strips
+        for diagonal in range(count + across - 1):
+            low, high = max(diagonal - count + 1, 0), min(diagonal + 1, across)
+            launch(high - low, kept, spacing, top, count, reach, diagonal, low, record=False)
+
+    failed = paths.failed.zero_()
+    cursors = torch.zeros_like(failed)
+    rows = boundaries(group)
+    edges = rows.new_empty((batch, group, strips + 1, span))
+    walked = min(WALKED_ROWS, group)
+    steps = failed.new_empty((batch, walked * span // CHUNK.value, reach_of(walked) * lanes))
     if groups > 1:
-        starts = totals.new_empty((batch, groups + 1, strips, 2, lanes))
-        sweep(starts, 0, height, group, replay=False)
+        starts = boundaries(groups)
+        sweep(starts, group, 0, height, 0)
     for top in reversed(range(0, height, group)):
+        bottom = min(top + group, height)
         if top > 0:
             rows[:, 0] = starts[:, top // group]
-        sweep(rows, top, min(group, height - top), 1, replay=groups > 1)
-        trace_kernel(
-            batch, warps, *inputs, rows, edges, cursors, steps, *paths, *scores.stride(), *problem, top, lanes, True
-        )
+        sweep(rows, 1, top, bottom - top, reach_of(group) if groups > 1 else 0)
+        for first in reversed(range(top, bottom, walked)):
+            count = min(walked, bottom - first)
+            reach = reach_of(count)
+            launch(count * reach, rows, 1, first, count, reach, 0, 0, record=True)
+            trace_kernel(
+                batch, warps, *inputs, steps, cursors, *paths, *problem,
+                first * span, (first + count) * span, reach, lanes, True,
+            )  # fmt: skip

@@ -2,8 +2,8 @@
 
 Lane u holds the blank before label u and that label, in float64. A tile needs only the states that
 enter its first frame (`rows`) and what the strip before it offers at each frame (`edges`). So tiles
-on one anti-diagonal run at once, and the trace-back replays just the tiles that the path crosses.
-Nothing here but the choice of tiles rests on how far a path can move in a frame.
+on one anti-diagonal run at once, and once the boundaries are known, any tiles can be replayed at once.
+That a path gains at most one label a frame matters only to `reach` and to the walk's look-ahead.
 
 Frames past an utterance's end score 0 for the blank and −inf for labels, which moves the best path
 into the last blank: the walk back always starts there.
@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 
 from pathsum.kernels.gpu.launch import Kernel
-from pathsum.kernels.gpu.rows import INF, NAN
+from pathsum.kernels.gpu.rows import INF
 from pathsum.kernels.gpu.targets import inspect_utterance
 
 CHUNK = tl.constexpr(8)
@@ -42,7 +42,7 @@ def _load_chunk(
 
 @triton.jit
 def _run_tile(
-    scores: tl.tensor, row: tl.tensor, entering: tl.tensor, edge: tl.tensor, out: tl.tensor,
+    scores: tl.tensor, row: tl.tensor, entering: tl.tensor, edge: tl.tensor, out: tl.tensor, out_stride: tl.tensor,
     stride_t: tl.tensor, stride_v: tl.tensor, vocabulary: tl.tensor, blank_token: tl.tensor,
     frames: tl.tensor, labels: tl.tensor, start: tl.tensor, chunks: tl.tensor, first: tl.tensor,
     LANES: tl.constexpr, TILED: tl.constexpr, RECORD: tl.constexpr,
@@ -83,7 +83,7 @@ def _run_tile(
             if RECORD:
                 steps |= (leaves.to(tl.int32) | tl.where(enters, tl.where(skips, 8, 4), 0)) << 4 * i
         if RECORD:
-            tl.store(out + tl.cast(c, tl.int64) * LANES + lane, steps)
+            tl.store(out + tl.cast(c, tl.int64) * out_stride + lane, steps)
     return blank, label
 
 
@@ -93,119 +93,148 @@ def _is_poisoned(blank: tl.tensor, label: tl.tensor) -> tl.tensor:
     return tl.min(((blank < INF) & (label < INF)).to(tl.int32)) == 0
 
 
-@Kernel
-def sweep_kernel(
-    scores: tl.tensor, targets: tl.tensor, frame_counts: tl.tensor, label_counts: tl.tensor,
-    rows: tl.tensor, edges: tl.tensor, cursors: tl.tensor, totals: tl.tensor,
-    stride_b: tl.int64, stride_t: tl.int64, stride_v: tl.int64,
-    batch: tl.int32, max_frames: tl.int32, width: tl.int32, vocabulary: tl.int32, blank_token: tl.int32,
-    span: tl.int32, group: tl.int32, slots: tl.int32, top: tl.int32, spacing: tl.int32, replay: tl.int32,
-    diagonal: tl.int32, first_strip: tl.int32, LANES: tl.constexpr,
-) -> None:  # fmt: skip
-    """A program owns one tile of an anti-diagonal, counted from tile row `top`.
+@triton.jit
+def _lengths(
+    frame_counts: tl.tensor, label_counts: tl.tensor, given: tl.tensor, b: tl.tensor,
+    max_frames: tl.tensor, width: tl.tensor,
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    """An utterance's frames and labels, unchecked. Bits 0 and 1 of `given` say which tensors exist."""
+    return tl.load(frame_counts + b, given & 1 != 0, max_frames), tl.load(label_counts + b, given & 2 != 0, width)
 
-    `rows` keeps every `spacing`-th boundary, the others being overwritten in place, and `edges` is a
-    ring of `group` tile rows. A `replay` leaves out the tiles that cannot reach the path's cursor.
+
+@triton.jit
+def _window(
+    cursor: tl.tensor, frames: tl.tensor, labels: tl.tensor, end: tl.tensor, reach: tl.tensor, LANES: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The path's state just before frame `end`, and the first of the `reach` strips that lead to it."""
+    state = tl.where(end > frames, 2 * labels, tl.load(cursor))
+    return state, tl.maximum(state // (2 * LANES) + 1 - reach, 0)
+
+
+@Kernel
+def tile_kernel(
+    scores: tl.tensor, targets: tl.tensor, frame_counts: tl.tensor, label_counts: tl.tensor,
+    rows: tl.tensor, edges: tl.tensor, steps: tl.tensor, cursors: tl.tensor, failed: tl.tensor,
+    stride_b: tl.int64, stride_t: tl.int64, stride_v: tl.int64, given: tl.int32,
+    max_frames: tl.int32, width: tl.int32, vocabulary: tl.int32, blank_token: tl.int32,
+    batch: tl.int32, span: tl.int32, group: tl.int32, slots: tl.int32, spacing: tl.int32,
+    top: tl.int32, height: tl.int32, reach: tl.int32, diagonal: tl.int32, lowest: tl.int32,
+    LANES: tl.constexpr, RECORD: tl.constexpr,
+) -> None:  # fmt: skip
+    """A program owns one tile of the `height` tile rows that begin at row `top`.
+
+    Without RECORD the launch is one anti-diagonal, and stores boundaries: `rows` keeps every
+    `spacing`-th, the others being overwritten in place, and `edges` is a ring of `group` tile rows.
+    With RECORD it is all the tiles at once, and stores their steps. A `reach` above 0 keeps to the
+    strips from which the path's cursor can be reached.
     """
     b = (tl.program_id(0) % batch).to(tl.int64)
-    strip = first_strip + tl.program_id(0) // batch
-    strips = width // LANES + 1
-    down = diagonal - strip
-    start, first = (top + down) * span, strip * LANES
-    frames = tl.minimum(tl.maximum(tl.load(frame_counts + b), 0), max_frames).to(tl.int32)
-    labels = tl.minimum(tl.maximum(tl.load(label_counts + b), 0), width).to(tl.int32)
-    wanted = (start <= frames) & (first <= labels)
-    end = (top + group) * span
-    if (replay != 0) & (end <= frames):
-        goal = tl.load(cursors + b) // 2
-        wanted &= (first <= goal) & (first + LANES + end - start >= goal)
-    if wanted:
-        entering = rows + ((b * slots + tl.cdiv(down, spacing)) * strips + strip) * 2 * LANES
-        leaving = rows + ((b * slots + tl.cdiv(down + 1, spacing)) * strips + strip) * 2 * LANES
-        edge = edges + ((b * group + down % group) * (strips + 1) + strip) * span
-        chunks = tl.minimum(span // CHUNK, (frames - start) // CHUNK + 1)
+    tile = tl.program_id(0) // batch
+    if RECORD:
+        across, down = tile % reach, tile // reach
+    else:
+        across, down = lowest + tile, diagonal - lowest - tile
+    frames, labels = _lengths(frame_counts, label_counts, given, b, max_frames, width)
+    frames = tl.minimum(tl.maximum(frames, 0), max_frames).to(tl.int32)
+    labels = tl.minimum(tl.maximum(labels, 0), width).to(tl.int32)
+    start, end = (top + down) * span, (top + height) * span
+    goal, leftmost = _window(cursors + b, frames, labels, end, reach, LANES)
+    strip = tl.where(reach > 0, leftmost + across, across)
+    first, strips = strip * LANES, width // LANES + 1
+    in_cone = (reach == 0) | ((first <= goal // 2) & (first + LANES + end - start >= goal // 2))
+    if (start <= frames) & (first <= labels) & in_cone:
+        level = (top + down) % group if RECORD else down
+        entering = rows + ((b * slots + tl.cdiv(level, spacing)) * strips + strip) * 2 * LANES
+        edge = edges + ((b * group + level % group) * (strips + 1) + strip) * span
+        out = steps + ((b * height + down) * (span // CHUNK) * reach + across) * LANES if RECORD else edge + span
         blank, label = _run_tile(
-            scores + b * stride_b, targets + b * width, entering, edge, edge + span,
-            stride_t, stride_v, vocabulary, blank_token, frames, labels, start, chunks, first, LANES, True, False,
+            scores + b * stride_b, targets + b * width, entering, edge, out, reach * LANES,
+            stride_t, stride_v, vocabulary, blank_token, frames, labels,
+            start, tl.minimum(span // CHUNK, (frames - start) // CHUNK + 1), first, LANES, True, RECORD,
         )  # fmt: skip
-        tl.store(leaving + tl.arange(0, LANES), blank)
-        tl.store(leaving + LANES + tl.arange(0, LANES), label)
-        tl.store(totals + b, NAN, _is_poisoned(blank, label) & (replay == 0))
+        if not RECORD:
+            leaving = rows + ((b * slots + tl.cdiv(level + 1, spacing)) * strips + strip) * 2 * LANES
+            tl.store(leaving + tl.arange(0, LANES), blank)
+            tl.store(leaving + LANES + tl.arange(0, LANES), label)
+            tl.store(failed + b, 1, _is_poisoned(blank, label) & (reach == 0))
 
 
 @triton.jit
 def _walk_back(
-    steps: tl.tensor, states: tl.tensor, t: tl.tensor, state: tl.tensor,
-    start: tl.tensor, first: tl.tensor, frames: tl.tensor, LANES: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
-    """Follow a tile's steps from (t, state) until the path leaves the tile."""
-    while (t >= start) & (state >= 2 * first):
-        tl.store(states + t, state, t < frames)
-        word = tl.load(steps + ((t - start) >> 3).to(tl.int64) * LANES + ((state >> 1) - first))
-        state = tl.maximum(state - ((word >> (4 * (t & 7) + 2 * (state & 1))) & 3), 0)
-        t -= 1
-    return t, state
+    steps: tl.tensor, stride: tl.tensor, first: tl.tensor, states: tl.tensor,
+    state: tl.tensor, start: tl.tensor, chunks: tl.tensor, frames: tl.tensor,
+) -> tl.tensor:  # fmt: skip
+    """Follow the steps of some chunks, whose lanes begin at `first`, back to frame `start`.
+
+    The lanes just behind the path are loaded a chunk ahead, so a frame waits for no memory.
+    """
+    lane = tl.arange(0, 32)
+    steps += tl.cast(chunks - 1, tl.int64) * stride - first
+    next_lanes = (state >> 1) - lane
+    next_words = tl.load(steps + next_lanes, next_lanes >= first, 0)
+    for c in range(chunks):
+        lanes, words, t = next_lanes, next_words, start + (chunks - 1 - c) * CHUNK
+        steps -= stride
+        next_lanes = (state >> 1) - lane
+        next_words = tl.load(steps + next_lanes, (next_lanes >= first) & (c + 1 < chunks), 0)
+        path = tl.zeros([32], tl.int32)
+        for i in tl.static_range(CHUNK - 1, -1, -1):
+            path = tl.where(lane == i, state, path)
+            own = (words >> (4 * i + 2 * (state & 1))) & tl.where(t + i <= frames, 3, 0)
+            state = tl.maximum(state - tl.max(tl.where(lanes == state >> 1, own, 0)), 0)
+        tl.store(states + t + lane, path, (lane < CHUNK) & (t + lane < frames))
+    return state
 
 
 @Kernel
 def trace_kernel(
     scores: tl.tensor, targets: tl.tensor, frame_counts: tl.tensor, label_counts: tl.tensor,
-    rows: tl.tensor, edges: tl.tensor, cursors: tl.tensor, steps: tl.tensor,
-    states: tl.tensor, path_labels: tl.tensor, path_scores: tl.tensor, totals: tl.tensor,
-    stride_b: tl.int64, stride_t: tl.int64, stride_v: tl.int64,
+    steps: tl.tensor, cursors: tl.tensor,
+    states: tl.tensor, path_labels: tl.tensor, path_scores: tl.tensor, failed: tl.tensor,
+    stride_b: tl.int64, stride_t: tl.int64, stride_v: tl.int64, given: tl.int32,
     max_frames: tl.int32, width: tl.int32, vocabulary: tl.int32, blank_token: tl.int32,
-    span: tl.int32, group: tl.int32, top: tl.int32, LANES: tl.constexpr, TILED: tl.constexpr,
+    start: tl.int32, end: tl.int32, reach: tl.int32, LANES: tl.constexpr, TILED: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program walks one utterance back through the `group` tile rows that begin at row `top`.
+    """A program walks one utterance back from frame `end` to frame `start`.
 
-    The launch that reaches frame 0 also writes the labels and scores. A target that fits one strip
-    is one tile: this kernel alone aligns it.
+    The launch that reaches frame 0 also writes the labels and scores. Without TILED the target fits
+    one strip, and this kernel alone aligns it.
     """
     b = tl.program_id(0).to(tl.int64)
     scores += b * stride_b
     row = targets + b * width
     states += b * max_frames
-    steps += b * (span // CHUNK) * LANES
-    strips = width // LANES + 1
-    frames, labels, repeats, bad = inspect_utterance(
-        row, tl.load(frame_counts + b), tl.load(label_counts + b), max_frames, width, vocabulary, blank_token, LANES
-    )
-    total = tl.zeros([], tl.float64)
-    state = 2 * labels
-    t = tl.minimum(frames, (top + group) * span - 1)
+    steps += b * ((end - start) // CHUNK) * reach * LANES
+    frames, labels = _lengths(frame_counts, label_counts, given, b, max_frames, width)
+    frames, labels, repeats, bad = inspect_utterance(row, frames, labels, max_frames, width, vocabulary, blank_token, 1024)
+    bad |= labels + repeats > frames
+    chunks = (tl.minimum(frames, end - 1) - start) // CHUNK + 1
     if TILED:
-        total = tl.load(totals + b)
-        state = tl.where(t < frames, tl.load(cursors + b), state)
-    total = tl.where(bad | (labels + repeats > frames), NAN, total)
-    while (t >= top * span) & (total == total):
-        down, strip = t // span - top, state // (2 * LANES)
-        start, first = (top + down) * span, strip * LANES
+        bad |= tl.load(failed + b) != 0
+        state, leftmost = _window(cursors + b, frames, labels, end, reach, LANES)
+    else:
+        state, leftmost = 2 * labels, start
         blank, label = _run_tile(
-            scores, row, rows + ((b * (group + 1) + down) * strips + strip) * 2 * LANES,
-            edges + ((b * group + down) * (strips + 1) + strip) * span, steps,
-            stride_t, stride_v, vocabulary, blank_token, frames, labels, start, (t - start) // CHUNK + 1, first,
-            LANES, TILED, True,
+            scores, row, steps, steps, steps, LANES, stride_t, stride_v, vocabulary, blank_token,
+            frames, labels, start, chunks, start, LANES, False, True,
         )  # fmt: skip
-        if t == frames:
-            total = tl.sum(tl.where(first + tl.arange(0, LANES) == labels, blank, 0.0))
-            total = tl.where(_is_poisoned(blank, label), NAN, total)
-        tl.debug_barrier()
-        t, state = _walk_back(steps, states, t, state, start, first, frames, LANES)
-        tl.debug_barrier()
+        bad |= _is_poisoned(blank, label)
     tl.debug_barrier()
-    tl.store(totals + b, total)
-    if TILED:
-        tl.store(cursors + b, state)
-    if top == 0:
-        found_frames = tl.where(total == total, frames, 0)
-        lost_frames = tl.where(total == total, 0, tl.where(frames == 0, max_frames, frames))
+    if (start <= frames) & ~bad:
+        state = _walk_back(steps, reach * LANES, leftmost * LANES, states, state, start, chunks, frames)
+        if TILED:
+            tl.store(cursors + b, state)
+    if start == 0:
+        tl.debug_barrier()
+        tl.store(failed + b, bad.to(tl.int32))
+        found_frames = tl.where(bad, 0, frames)
+        lost_frames = tl.where(bad, tl.where(frames == 0, max_frames, frames), 0)
         for block in range(0, max_frames, 4 * LANES):
             frame = block + tl.arange(0, 4 * LANES)
-            found = frame < found_frames
+            found, exists = frame < found_frames, frame < max_frames
             position = tl.load(states + frame, found, -1)
             token = tl.load(row + (position >> 1), found & (position % 2 == 1), blank_token).to(tl.int64)
             score = tl.load(scores + frame.to(tl.int64) * stride_t + token * stride_v, found, 0.0)
-            exists = frame < max_frames
             tl.store(states + frame, -1, exists & ~found)
             tl.store(path_labels + b * max_frames + frame, tl.where(found, token, -1), exists)
-            tl.store(path_scores + b * max_frames + frame, tl.where(frame < lost_frames, NAN, score), exists)
+            tl.store(path_scores + b * max_frames + frame, tl.where(frame < lost_frames, float("nan"), score), exists)

@@ -13,7 +13,8 @@ CHUNK = 8
 RANKED = 32
 MOST_LANES = 1024
 MOST_WARPS = 16
-WINDOW = 128
+WINDOWS = (64, 128)
+"""Lanes of the occupancy kernel, for short targets and for long ones."""
 
 
 class RowTile(NamedTuple):
@@ -25,34 +26,34 @@ class RowTile(NamedTuple):
     warps: int
 
 
-def weights_tile(vocabulary: int) -> RowTile:
-    if vocabulary <= 128:
-        return RowTile(8, 64, 128, 4)
-    return RowTile(4, 512, 128, 4) if vocabulary <= 2048 else RowTile(1, 2048, 128, 4)
+def row_tile(vocabulary: int) -> RowTile:
+    """Small rows go to one warp, which needs no barriers; a large one is best read in one go."""
+    if vocabulary <= 64:
+        return RowTile(4, 32, 64, 1)
+    if vocabulary <= 1024:
+        return RowTile(1, 512, 128, 1)
+    return RowTile(1, 2048, 128, 4) if vocabulary <= 6144 else RowTile(1, 8192, 256, 8)
 
 
-def gradient_tile(vocabulary: int) -> RowTile:
-    if vocabulary <= 128:
-        return RowTile(8, 64, 128, 4)
-    return RowTile(4, 512, 128, 4) if vocabulary <= 2048 else RowTile(1, 2048, 128, 4)
-
-
-def forward(
-    scores: Tensor, targets: Tensor, frames: Tensor, labels: Tensor, state: CtcState,
-    blank: int, from_logits: bool, mean: bool, zero_infinity: bool, keep: bool,
-) -> Tensor:  # fmt: skip
-    """Fill `state` for B×T×V scores; return each utterance's loss times its share of the reduction."""
+def prepare(
+    scores: Tensor, targets: Tensor, frames: Tensor, labels: Tensor, state: CtcState, blank: int, mean: bool, keep: bool
+) -> None:
+    """Fill the state's sizes, tokens, order and scales, for B×T×V scores."""
     batch, max_frames, vocabulary = scores.shape
     width = targets.shape[1]
-    columns = width + 1
-    sizes, tokens, order, scales, norms, occupancy, masses = state
     columns_kernel(
-        batch * ceil_div(columns, RANKED), 4, targets, frames, labels, sizes, tokens, order, scales,
+        batch * ceil_div(width + 1, RANKED), 4, targets, frames, labels, *state[:4],
         batch, max_frames, width, vocabulary, blank, int(mean), int(keep), RANKED,
     )  # fmt: skip
 
+
+def forward(scores: Tensor, state: CtcState, from_logits: bool, zero_infinity: bool, keep: bool) -> Tensor:
+    """Fill the rest of a prepared state; return each utterance's loss times its share of the reduction."""
+    batch, max_frames, vocabulary = scores.shape
+    sizes, tokens, _, scales, norms, occupancy, masses = state
+    columns = tokens.shape[1]
     weights = scales.new_empty((batch, max_frames, columns))
-    tile = weights_tile(vocabulary if from_logits else 0)
+    tile = row_tile(vocabulary if from_logits else 0)
     weights_kernel(
         batch * ceil_div(max_frames, tile.rows), tile.warps, scores, sizes, tokens, norms, weights,
         *scores.stride(), max_frames, columns, vocabulary,
@@ -71,9 +72,10 @@ def forward(
         batch, max_frames, columns, int(keep), int(zero_infinity), lanes, CHUNK, strips,
     )  # fmt: skip
     if keep:
+        window = WINDOWS[columns > 256]
         occupancy_kernel(
-            batch * ceil_div(max_frames, CHUNK), WINDOW // 32,
-            weights, sizes, tokens, scales, checkpoints, totals, occupancy, masses, max_frames, columns, WINDOW, CHUNK,
+            batch * ceil_div(max_frames, CHUNK), window // 32,
+            weights, sizes, tokens, scales, checkpoints, totals, occupancy, masses, max_frames, columns, window, CHUNK,
         )  # fmt: skip
     return losses
 
@@ -82,7 +84,7 @@ def gradient(scores: Tensor, incoming: Tensor, state: CtcState, softmax: bool) -
     """incoming[b] × scales[b] × (softmax − occupancy), or without the softmax, shaped like the scores."""
     batch, max_frames, vocabulary = scores.shape
     result = gradient_like(scores)
-    tile = gradient_tile(vocabulary)
+    tile = row_tile(vocabulary)
     gradient_kernel(
         batch * ceil_div(max_frames, tile.rows), tile.warps, scores, result, incoming, *state,
         *scores.stride(), *result.stride()[:2], incoming.stride(0), max_frames, state.tokens.shape[1], vocabulary,

@@ -11,7 +11,7 @@ import triton.language as tl
 
 from pathsum.kernels.gpu import scaled
 from pathsum.kernels.gpu.launch import Kernel
-from pathsum.kernels.gpu.rows import INF, LN_2, NAN
+from pathsum.kernels.gpu.rows import INF, LN_2
 from pathsum.kernels.gpu.scaled import ZERO, Scaled
 
 Weights = tuple[tl.tensor, ...]
@@ -111,7 +111,7 @@ def recursion_kernel(
         total = (tl.sum(tl.where(u == labels, blank[0], 0.0)), tl.sum(tl.where(u == labels, blank[1], 0.0)))
         tl.debug_barrier()
     if backward == 0:
-        scale = tl.where(poisoned != 0, NAN, tl.load(scales + b))
+        scale = tl.where(poisoned != 0, float("nan"), tl.load(scales + b))
         no_path = (total[1] <= ZERO) & (scale == scale)
         loss = (0.0 - total[1].to(tl.float64) - tl.log2(total[0].to(tl.float64))) * LN_2 * scale
         tl.debug_barrier()

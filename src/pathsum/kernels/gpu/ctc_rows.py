@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from pathsum.kernels.gpu.launch import Kernel
-from pathsum.kernels.gpu.rows import LOG2_E, NAN, block_of, log2_softmax, normalisers
+from pathsum.kernels.gpu.rows import LOG2_E, block_of, log2_softmax, normalisers
 from pathsum.kernels.gpu.scaled import ZERO
 from pathsum.kernels.gpu.targets import inspect_utterance
 
@@ -35,7 +35,7 @@ def columns_kernel(
         tl.store(sizes + 2 * b, frames)
         tl.store(sizes + 2 * b + 1, labels)
         divisor = tl.where(mean != 0, tl.maximum(labels, 1).to(tl.float64) * batch, 1.0)
-        tl.store(scales + b, tl.where(bad, NAN, 1.0 / divisor))
+        tl.store(scales + b, tl.where(bad, float("nan"), 1.0 / divisor))
     column = first + tl.arange(0, BLOCK)
     token = _token_of(row, column, labels, blank)
     tl.store(tokens + b * (width + 1) + column, token, column <= labels)

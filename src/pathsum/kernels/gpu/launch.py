@@ -41,7 +41,9 @@ class Kernel:
             # The interpreter returns None here, and so takes this branch every time.
             self.compiled[key] = self.jit[(programs,)](*arguments, num_warps=warps, num_stages=1)
         else:
-            compiled[(programs, 1, 1)](*[t.data_ptr() for t in tensors], *arguments[self.pointers :])
+            addresses = [t.data_ptr() for t in tensors]
+            stream = torch._C._cuda_getCurrentRawStream(device)
+            compiled[(programs, 1, 1)](*addresses, *arguments[self.pointers :], stream=stream)
 
 
 def ceil_div(count: int, size: int) -> int:

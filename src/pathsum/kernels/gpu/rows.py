@@ -10,7 +10,7 @@ import triton.language as tl
 LOG2_E = tl.constexpr(1.4426950408889634)
 LN_2 = tl.constexpr(0.6931471805599453)
 INF = tl.constexpr(float("inf"))
-NAN = tl.constexpr(float("nan"))
+# There is no NAN: Triton checks before a launch that each global still equals itself.
 
 
 @triton.jit
