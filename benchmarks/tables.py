@@ -43,9 +43,17 @@ def _against_fastest(row, clock):
 
 def table(run):
     """One job on one device."""
-    clocks = {"GPU time": "gpu_seconds", "wall": "wall_seconds"} if run["device"] == "cuda" else {"time": "wall_seconds"}
+    clocks = (
+        {"GPU time": "gpu_seconds", "wall": "wall_seconds"} if run["device"] == "cuda" else {"time": "wall_seconds"}
+    )
     has_errors = any(result["error"] is not None for row in run["rows"] for result in row["results"].values())
-    header = [f"case ({run['shape']})", "", *(name for clock in clocks for name in (clock, "÷ ours")), "floor", "peak MB"]
+    header = [
+        f"case ({run['shape']})",
+        "",
+        *(name for clock in clocks for name in (clock, "÷ ours")),
+        "floor",
+        "peak MB",
+    ]
     lines = []
     for row in run["rows"]:
         ours = row["results"]["pathsum"]
@@ -84,6 +92,7 @@ def with_current_tables(page):
     """A page's text with everything between `<!-- table: NAME -->` and `<!-- end -->` made anew."""
 
     def fill(match):
-        return f"<!-- table: {match[1]} -->\n{headline() if match[1] == 'headline' else table(_saved(match[1]))}\n<!-- end -->"
+        body = headline() if match[1] == "headline" else table(_saved(match[1]))
+        return f"<!-- table: {match[1]} -->\n{body}\n<!-- end -->"
 
     return re.sub(r"<!-- table: (\S+) -->.*?<!-- end -->", fill, page.read_text(encoding="utf-8"), flags=re.DOTALL)

@@ -85,7 +85,10 @@ def test_stands_in_for_torch(device, form, reduction):
         "float targets": (targets.float(), frames, labels),
     }[form]
     scores = (logits[:, 0] if "unbatched" in form else logits).log_softmax(-1)
-    ours, theirs = pathsum.ctc_loss(scores.to(device), *call, 0, reduction).cpu(), F.ctc_loss(scores, *call, 0, reduction)
+    ours, theirs = (
+        pathsum.ctc_loss(scores.to(device), *call, 0, reduction).cpu(),
+        F.ctc_loss(scores, *call, 0, reduction),
+    )
     assert_close(ours, theirs, rtol=1e-12, atol=1e-12)
     gradients = [torch.autograd.grad(loss.sum(), logits, retain_graph=True)[0] for loss in (ours, theirs)]
     assert_close(*gradients, rtol=1e-12, atol=1e-12)
@@ -101,7 +104,9 @@ def test_module_passes_its_options_on(device):
 def test_gradcheck(device, from_logits):
     scores = torch.randn(5, 2, 3, dtype=torch.float64, device=device, requires_grad=True)
     call = ([[1, 1], [2, 0]], [5, 3], [2, 1])
-    assert torch.autograd.gradcheck(lambda x: pathsum.ctc_loss(x, *call, from_logits=from_logits), scores, fast_mode=True)
+    assert torch.autograd.gradcheck(
+        lambda x: pathsum.ctc_loss(x, *call, from_logits=from_logits), scores, fast_mode=True
+    )
 
 
 @pytest.mark.parametrize("from_logits", [False, True])

@@ -64,7 +64,9 @@ def test_autocast(device):
     assert (logits.dtype, loss.dtype) == (torch.float16, torch.float32)
     exact = loss_of(logits.float(), *batch[1:])
     assert_close(loss, exact)
-    assert_close(*[torch.autograd.grad(x, layer.weight, retain_graph=True) for x in (loss, exact)], atol=1e-3, rtol=1e-3)
+    assert_close(
+        *[torch.autograd.grad(x, layer.weight, retain_graph=True) for x in (loss, exact)], atol=1e-3, rtol=1e-3
+    )
 
 
 @pytest.mark.parametrize("concatenated", [False, True])
@@ -93,7 +95,15 @@ def test_compiles_with_lists_for_lengths(native):
 def test_opcheck(native, batch_first):
     batch = batch_of([6, 4], [2, 1], 5).to(native)
     scores = batch.scores.nan_to_num() if batch_first else batch.scores.nan_to_num().transpose(0, 1)
-    call = (scores.requires_grad_(), *batch[1:], batch_first, batch_first, "mean" if batch_first else "none", False, True)
+    call = (
+        scores.requires_grad_(),
+        *batch[1:],
+        batch_first,
+        batch_first,
+        "mean" if batch_first else "none",
+        False,
+        True,
+    )
     assert set(torch.library.opcheck(ctc_autograd.forward_operator, call).values()) == {"SUCCESS"}
     loss, *state = (part.detach() for part in ctc_autograd.forward_operator(*call))
     call = (scores.detach(), torch.ones_like(loss), state, batch_first, batch_first)

@@ -34,14 +34,16 @@ def _forward(scores: Tensor, transcripts: Ready, options: Options, define_paddin
         torch._foreach_zero_(list(state))
     stages = kernels.load("ctc", scores.device)
     stages.prepare(scores, *transcripts[:3], state, blank, reduction == "mean", keep)
-    transcripts.explain(state.scales, *scores.shape[1:], [blank])
+    transcripts.explain(state.scales, scores.shape[1], scores.shape[2], [blank])
     losses = stages.forward(scores, state, from_logits, zero_infinity, keep)
     return losses if reduction == "none" else losses.sum(), state
 
 
 def _gradient(scores: Tensor, incoming: Tensor, state: Sequence[Tensor], softmax: bool, batch_first: bool) -> Tensor:
     scores = _swap(scores, batch_first)
-    result = kernels.load("ctc", scores.device).gradient(scores, incoming.expand(len(scores)), CtcState(*state), softmax)
+    result = kernels.load("ctc", scores.device).gradient(
+        scores, incoming.expand(len(scores)), CtcState(*state), softmax
+    )
     return _swap(result, batch_first)
 
 
@@ -129,6 +131,7 @@ def occupancy(scores: Tensor, transcripts: Ready, options: Options) -> Tensor:
     scores = scores.detach()
     if kernels.needs_operator(scores):
         total, *state = forward_operator(scores, *transcripts[:3], *options)
-        return gradient_operator(scores, torch.full_like(total, -1), state, False, options.batch_first)
+        result: Tensor = gradient_operator(scores, torch.full_like(total, -1), state, False, options.batch_first)
+        return result
     total, kept = _forward(scores, transcripts, options, False)
     return _gradient(scores, torch.full_like(total, -1), kept, False, options.batch_first)

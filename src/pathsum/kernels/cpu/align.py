@@ -33,5 +33,7 @@ def best_paths(scores: Tensor, targets: Tensor, frames: Tensor | None, labels: T
         search_kernel, batch, batch * max_frames * (targets.shape[1] + 1),
         flat, strides, vocabulary, blank, tokens, frame_counts, label_counts, LEAST_SPAN, states, failed,
     )  # fmt: skip
-    read_path_kernel(flat, strides, blank, tokens, frame_counts, states, failed, path_labels, picked, _nan(scores.dtype))
+    read_path_kernel(
+        flat, strides, blank, tokens, frame_counts, states, failed, path_labels, picked, _nan(scores.dtype)
+    )
     return paths

@@ -15,7 +15,9 @@ def prepare(
 ) -> None:
     """Fill the state's sizes, tokens, order and scales, for B×T×V scores."""
     sizes, tokens, order, scales = map(array, state[:4])
-    columns_kernel(*map(whole_numbers, (targets, frames, labels)), sizes, tokens, scales, *scores.shape[1:], blank, mean)
+    columns_kernel(
+        *map(whole_numbers, (targets, frames, labels)), sizes, tokens, scales, *scores.shape[1:], blank, mean
+    )
     if keep:
         order[:] = tokens.argsort(kind="stable")
 

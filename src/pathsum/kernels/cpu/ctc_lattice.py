@@ -31,9 +31,7 @@ def _start(row: Array, u: int, labels: int) -> None:
 
 
 @step
-def _advance(
-    alpha: Array, after: Array, arrived: Array, weights: Array, at: int, may_skip: Array, labels: int
-) -> None:
+def _advance(alpha: Array, after: Array, arrived: Array, weights: Array, at: int, may_skip: Array, labels: int) -> None:
     """One frame forward. `arrived` takes the sums before the frame's weights, and `after` those after."""
     blank_weight = scaled.from_log2(splat(weights[at], alpha))
     previous = scaled.zero(alpha)
@@ -101,7 +99,7 @@ def lattice_kernel(
     """
     columns = tokens.shape[1]
     for b in range(begin, end):
-        frames, labels = np.int64(sizes[b, 0]), np.int64(sizes[b, 1])
+        frames, labels = sizes[b, 0] + 0, sizes[b, 1] + 0  # Widened to int64.
         base, lanes = b * max_frames * columns, (labels // WIDTH + 1) * WIDTH
         chunk = max(int(math.sqrt(frames)), LEAST_CHUNK)
         chunks = -(-frames // chunk)
@@ -113,7 +111,9 @@ def lattice_kernel(
         _start(checkpoints[0], 0, labels)
         for t in range(frames):
             source, target = (-(-t // chunk), t // chunk + 1) if keep else (0, 0)
-            _advance(checkpoints[source], checkpoints[target], history[0], weights, base + t * columns, may_skip, labels)
+            _advance(
+                checkpoints[source], checkpoints[target], history[0], weights, base + t * columns, may_skip, labels
+            )
 
         mantissa, exponent = _total(checkpoints[-1], labels)
         if math.isnan(mantissa * scales[b]):

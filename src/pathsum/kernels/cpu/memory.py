@@ -57,7 +57,9 @@ def _narrow(builder: Any, value: Any, dtype: Any) -> Any:
         half = _round_off(builder, builder.sub(size, _word(112 << 23)), 13)
         # Adding 0.5 leaves a subnormal's rounded multiple of 2**-24 in the low bits.
         tiny = builder.bitcast(builder.fadd(builder.bitcast(size, _FLOATS), constant(F32, 0.5)), _WORDS)
-        half = builder.select(builder.icmp_signed("<", size, _word(113 << 23)), builder.sub(tiny, _word(126 << 23)), half)
+        half = builder.select(
+            builder.icmp_signed("<", size, _word(113 << 23)), builder.sub(tiny, _word(126 << 23)), half
+        )
         half = builder.select(builder.icmp_signed(">=", size, _word(143 << 23)), _word(0x7C00), half)
         half = builder.or_(half, builder.and_(builder.lshr(bits, _word(16)), _word(0x8000)))
     return builder.trunc(builder.select(builder.fcmp_unordered("uno", value, value), _word(0x7FFF), half), _SHORTS)

@@ -79,9 +79,7 @@ def recursion_kernel(
         u = first + lane
         place = tl.where(backward == 1, labels - u, u)
         column = place + 1 - backward
-        may_skip = tl.load(tokens + column, u < labels, 0) != tl.load(
-            tokens + column - step, (u > 0) & (u < labels), 0
-        )
+        may_skip = tl.load(tokens + column, u < labels, 0) != tl.load(tokens + column - step, (u > 0) & (u < labels), 0)
         blank, label = scaled.one_where(u == 0, REAL), scaled.one_where(u < 0, REAL)
         ahead = _load_chunk(weights, start, step, frames, columns, column, u < labels, CHUNK)
         for c in range(chunks):

@@ -144,9 +144,7 @@ def gradient_kernel(
             wanted = live[:, None] & (rank <= labels)[None, :]
             mass = tl.load(occupancy + row[:, None] * columns + column[None, :], wanted, 0.0)
             mass += tl.where((lane == 0)[None, :], carry[:, None], 0.0)
-            mass, _ = tl.associative_scan(
-                (mass, tl.broadcast_to(token[None, :], [ROWS, PICKS])), 1, _add_within_token
-            )
+            mass, _ = tl.associative_scan((mass, tl.broadcast_to(token[None, :], [ROWS, PICKS])), 1, _add_within_token)
             carry = tl.sum(tl.where(((lane == PICKS - 1) & ~last)[None, :], mass, 0.0), 1)
             wanted &= last[None, :]
             value = -mass / whole

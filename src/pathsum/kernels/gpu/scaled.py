@@ -11,7 +11,6 @@ import triton.language as tl
 ZERO = tl.constexpr(-(2.0**127))
 
 Scaled = tuple[tl.tensor, tl.tensor]
-"""Aliases are quoted in annotations: Triton refuses names that it cannot hash."""
 
 
 @triton.jit

@@ -1,0 +1,47 @@
+"""The `pathsum` command."""
+
+import argparse
+import io
+import os
+import sys
+from collections.abc import Sequence
+
+import pathsum
+from pathsum.cli import align, info
+
+
+def _describe(error: Exception) -> str:
+    if isinstance(error, OSError) and error.filename is not None:
+        return f"{error.filename}: {error.strerror}"
+    return " ".join(str(error).splitlines()) or type(error).__name__
+
+
+def _never_fail_to_print() -> None:
+    """An ASCII locale says nothing of the user's text, so it gets UTF-8; any other escapes what it lacks."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding="utf-8" if stream.encoding == "ascii" else None, errors="backslashreplace")
+
+
+def main(words: Sequence[str] | None = None) -> int:
+    _never_fail_to_print()
+    parser = argparse.ArgumentParser("pathsum", description=pathsum.__doc__, allow_abbrev=False)
+    parser.add_argument("--version", action="version", version=f"pathsum {pathsum.__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for command in (align, info):
+        name = command.__name__.rpartition(".")[2]
+        subparser = commands.add_parser(name, help=command.__doc__, description=command.__doc__, allow_abbrev=False)
+        command.add_arguments(subparser)
+        subparser.set_defaults(run=command.run)
+    options = parser.parse_args(words)
+    try:
+        options.run(options)
+        sys.stdout.flush()
+    except BrokenPipeError:  # The reader, such as `head`, has had enough.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except (OSError, ValueError, ModuleNotFoundError, MemoryError) as error:
+        print(f"pathsum: {_describe(error)}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return 0

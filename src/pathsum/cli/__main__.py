@@ -1,0 +1,5 @@
+import sys
+
+from pathsum.cli import main
+
+sys.exit(main())

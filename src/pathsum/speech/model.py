@@ -1,0 +1,84 @@
+"""A Hugging Face CTC model: from samples to each frame's log-probabilities."""
+
+import os
+from collections.abc import Callable
+
+import numpy as np
+import torch
+import transformers
+from torch import Tensor
+
+from pathsum.speech.audio import Samples
+
+WINDOW_SECONDS = 20
+CONTEXT_SECONDS = 2
+"""Heard on each side of a window, and then dropped."""
+_PROBE_SAMPLES = (10_240, 40_960)
+"""Their difference is a multiple of every usual frame length."""
+
+Progress = Callable[[float, float], None]
+"""Called with the seconds of audio done, and the seconds in all."""
+
+
+def choose_device(name: str | torch.device | None) -> torch.device:
+    if name is None:
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    try:
+        torch.ones(1, device=name).item()
+    except (RuntimeError, AssertionError, ImportError):
+        raise ValueError(f"device {str(name)!r} is not available: `pathsum info` lists those that are") from None
+    return torch.device(name)
+
+
+class AcousticModel:
+    """A model with its tokenizer. Its frame length and its number of columns are measured, not assumed."""
+
+    def __init__(self, name: str | os.PathLike[str], device: torch.device) -> None:
+        name, self.device = os.fspath(name), device
+        try:
+            network, report = transformers.AutoModelForCTC.from_pretrained(
+                name, use_safetensors=True, trust_remote_code=False, dtype=torch.float32, output_loading_info=True
+            )
+            self.extractor = transformers.AutoFeatureExtractor.from_pretrained(name, trust_remote_code=False)
+            self.tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        except Exception as error:  # The hub, the file formats and each model class raise their own kinds.
+            reason = (str(error).strip() or type(error).__name__).splitlines()[0]
+            raise ValueError(
+                f"model {name}: cannot be loaded as a CTC model with safetensors weights: {reason}"
+            ) from error
+        if missing := sorted(key for key in report["missing_keys"] if "masked_spec_embed" not in key):
+            raise ValueError(f"model {name}: is not trained for CTC: it has no weights for {missing[0]}")
+        self.network = network.to(device).eval()
+        self.rate: int = self.extractor.sampling_rate
+        short, long = (self._run(np.zeros(count, np.float32)) for count in _PROBE_SAMPLES)
+        self.hop, rest = divmod(_PROBE_SAMPLES[1] - _PROBE_SAMPLES[0], max(len(long) - len(short), 1))
+        if rest or len(long) <= len(short):
+            raise ValueError(f"model {name}: its frames are not a fixed number of samples apart")
+        self.columns = long.shape[1]
+        self.blank: int = network.config.pad_token_id
+        if self.blank is None or not 0 <= self.blank < self.columns:
+            raise ValueError(
+                f"model {name}: its blank (pad_token_id) is {self.blank}, not one of its {self.columns} outputs"
+            )
+
+    @torch.inference_mode()
+    def _run(self, samples: Samples) -> Tensor:
+        features = self.extractor(samples, sampling_rate=self.rate, return_tensors="pt").to(self.device)
+        logits: Tensor = self.network(**features).logits[0]
+        return logits.log_softmax(-1)
+
+    def emissions(self, samples: Samples, progress: Progress | None = None) -> Tensor:
+        """T×V scores. Every window starts on a whole frame, so frame t begins at sample t × hop throughout."""
+        kept, context = (round(seconds * self.rate / self.hop) for seconds in (WINDOW_SECONDS, CONTEXT_SECONDS))
+        pieces, first, is_last = [], 0, False
+        while not is_last:
+            if progress:
+                progress(first * self.hop / self.rate, len(samples) / self.rate)
+            lead, end = min(first, context), (first + kept + context) * self.hop
+            is_last = end >= len(samples)
+            scores = self._run(samples[(first - lead) * self.hop : end])
+            pieces.append(scores[lead:] if is_last else scores[lead : lead + kept])
+            first += kept
+        if progress:
+            progress(len(samples) / self.rate, len(samples) / self.rate)
+        return torch.cat(pieces)

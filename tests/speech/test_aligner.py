@@ -1,0 +1,130 @@
+"""The default model on real recordings."""
+
+import json
+import os
+
+import numpy as np
+import pytest
+
+from tests.clips import FRAME_SECONDS, SILLY, read_clips
+
+speech = pytest.importorskip("pathsum.speech", exc_type=ImportError)
+
+
+@pytest.fixture(scope="module")
+def aligner():
+    return speech.Aligner()
+
+
+@pytest.fixture
+def align(aligner, shared):
+    def words(name, old="", new=""):
+        clip = read_clips(shared)[name]
+        text = clip.text.replace(old, new) if old else new or clip.text
+        found = aligner.align(shared / "speech" / "audio" / f"{name}.flac", text).words
+        assert [word.word for word in found] == text.split()
+        return found
+
+    return words
+
+
+def frames_of(words):
+    return [(round(word.start / FRAME_SECONDS), round(word.end / FRAME_SECONDS)) for word in words]
+
+
+def test_word_times_are_the_expected_ones(align, shared):
+    for name, clip in list(read_clips(shared).items())[::8]:
+        words = align(name)
+        assert frames_of(words) == clip.spans
+        assert all(0 < word.score <= 1 for word in words)
+
+
+def test_long_audio_does_not_drift(aligner, shared):
+    clips, reports = list(read_clips(shared).items())[:20], []
+    parts = [speech.audio.read_audio(shared / "speech" / "audio" / f"{name}.flac", 16000) for name, _ in clips]
+    text = "\n".join(clip.text for _, clip in clips)
+    words = aligner.align(np.concatenate(parts), text, sample_rate=16000, progress=lambda *r: reports.append(r)).words
+    offsets = np.cumsum([0, *map(len, parts)]) / 16000
+    alone = [
+        offset + start * FRAME_SECONDS for offset, (_, c) in zip(offsets, clips, strict=False) for start, _ in c.spans
+    ]
+    errors = np.array([word.start for word in words]) - alone
+    assert (abs(errors) <= 0.0401).mean() >= 0.99
+    assert abs(errors[-50:].mean()) < 0.01
+    assert reports[:3] + reports[-1:] == [(done, offsets[-1]) for done in (0, 20, 40, offsets[-1])]
+
+
+def test_text_as_people_write_it_gets_the_plain_texts_times(align):
+    assert frames_of(align(SILLY, new="“You don’t mean that you thought me so sílly?”")) == frames_of(align(SILLY))
+
+
+def test_lone_punctuation_takes_no_frames(align):
+    spans = frames_of(align(SILLY, new="« You don't mean — that you thought me so silly ?"))
+    plain = frames_of(align(SILLY))
+    assert spans == [(plain[0][0],) * 2, *plain[:3], (plain[2][1],) * 2, *plain[3:], (plain[-1][1],) * 2]
+
+
+def test_a_pause_belongs_to_no_word(align):
+    words = align("2033-164914-0000", "REPLIED HE OF", 'Replied he, "Of')
+    assert (words[1].end, words[2].start) == (1.2, 2.7)
+
+
+@pytest.mark.parametrize(
+    ("name", "spoken", "written", "times"),
+    [
+        ("1998-15444-0000", " TWO ", " 2 ", (5.38, 5.52)),
+        (SILLY, "MEAN THAT YOU THOUGHT ME", "X42", (0.62, 1.48)),
+        ("3005-163389-0006", "A HUNDRED", "100", None),
+    ],
+)
+def test_a_word_that_cannot_be_spelled_covers_what_was_said(align, name, spoken, written, times):
+    words, plain = align(name, spoken, written), align(name)
+    at, count = [word.word for word in words].index(written.strip()), len(spoken.split())
+    assert (words[at].start, words[at].end) == pytest.approx(times or (plain[at].start, 6.08), abs=0.021)
+    assert words[at].score == 0
+    assert frames_of(words[:at] + words[at + 1 :]) == frames_of(plain[:at] + plain[at + count :])
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("नमस्ते दुनिया", "the model cannot spell most of this script"),
+        ("— ?", "holds no words"),
+        ("word " * 200, r"needs 999 frames \(19.98 s\), and the audio lasts 2.8"),
+        ("ab" * 71, "needs 142 frames"),
+    ],
+    ids=["script", "no words", "far too long", "one frame too long"],
+)
+def test_a_text_that_cannot_be_aligned(align, text, message):
+    with pytest.raises(ValueError, match=message):
+        align(SILLY, new=text)
+
+
+@pytest.mark.parametrize(
+    ("samples", "rate", "message"),
+    [
+        (np.zeros(9000), None, "need a sample_rate"),
+        (np.zeros((2, 9000)), 16000, "one channel"),
+        (np.full(9000, np.nan), 16000, "finite"),
+        (np.zeros(100), 16000, "too short"),
+        ("a.wav", 16000, "samples only"),
+    ],
+)
+def test_bad_samples_are_named(aligner, samples, rate, message):
+    with pytest.raises(ValueError, match=message):
+        aligner.align(samples, "a", sample_rate=rate)
+
+
+def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
+    path = tmp_path / "out.json"
+    speech.Alignment((speech.Word('"é\\', 0.5, 1.0, 0.25),)).save(path)
+
+    def full_disk(_):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(os, "fsync", full_disk)
+    with pytest.raises(OSError, match=r"out\.json"):
+        speech.Alignment(()).save(path)
+    assert list(tmp_path.iterdir()) == [path]
+    word = {"word": '"é\\', "start": 0.5, "end": 1.0, "score": 0.25}
+    assert json.loads(path.read_bytes()) == {"version": 1, "words": [word]}

@@ -1,0 +1,38 @@
+import subprocess
+import sys
+from unittest import mock
+
+import pytest
+import torch
+
+import pathsum
+from benchmarks import tables
+
+
+def test_importing_loads_no_compiler_and_the_cpu_needs_no_triton():
+    script = """
+import sys
+sys.modules["triton"] = None
+import torch, pathsum
+assert not {"numba", "transformers", "torch._dynamo"} & set(sys.modules)
+print(pathsum.ctc_loss(torch.zeros(1, 2), [1], 1, 1).item())
+try:
+    pathsum.kernels.load("ctc", torch.device("cuda"))
+except RuntimeError as error:
+    print(error)
+"""
+    loss, message = subprocess.check_output([sys.executable, "-c", script], text=True).splitlines()
+    assert loss == "0.0"
+    assert "need Triton" in message
+
+
+def test_another_device_goes_through_the_cpu_with_one_warning():
+    scores = mock.Mock(is_cuda=False, is_cpu=False, is_meta=False, device=torch.device("xpu"))
+    with pytest.warns(UserWarning, match="no kernels for xpu") as caught:
+        moved = [pathsum.kernels.within_reach(scores) for _ in range(2)]
+    assert (moved, len(caught)) == ([scores.cpu()] * 2, 1)
+
+
+@pytest.mark.parametrize("page", tables.PAGES, ids=lambda page: page.name)
+def test_the_manuals_tables_are_those_of_the_saved_results(page):
+    assert page.read_text(encoding="utf-8") == tables.with_current_tables(page)
