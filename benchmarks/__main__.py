@@ -16,7 +16,7 @@ import torch
 from benchmarks import tables
 from benchmarks.measure import Meter
 
-JOBS = ["ctc", "align"]
+JOBS = ["ctc", "align", "transducer", "logsumexp"]
 FIRST_CALL = """
 import time, torch
 from benchmarks import {job}

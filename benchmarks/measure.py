@@ -6,7 +6,9 @@ import re
 import statistics
 import time
 from collections import defaultdict
+from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch.profiler import ProfilerActivity, profile
@@ -14,6 +16,16 @@ from torch.profiler import ProfilerActivity, profile
 SECONDS_PER_CALLEE = 1.0
 SLOW_SECONDS = 3.0
 """A call this slow is timed once: its warm-up is lost in it."""
+
+
+class Destructive(NamedTuple):
+    """A call that destroys its input, and the untimed step that restores it."""
+
+    call: Callable
+    restore: Callable
+
+    def __call__(self):
+        return self.call()
 
 
 class Meter:
@@ -33,6 +45,9 @@ class Meter:
             torch.cuda.synchronize()
 
     def _wall_seconds(self, call):
+        if isinstance(call, Destructive):
+            self._flush()
+            call.restore()
         self._flush()
         start = time.perf_counter()
         call()
@@ -52,7 +67,7 @@ class Meter:
                 runs.append(defaultdict(float))
             elif runs:
                 runs[-1][event.name[:48]] += event.time_range.elapsed_us() / 1e6
-        return runs[-repeats:]
+        return runs[:: -2 if isinstance(call, Destructive) else -1][:repeats]
 
     def _with_peak(self, call):
         """The call's wall time, and the most memory that it adds, results included."""

@@ -1,14 +1,34 @@
-"""Peers that may be absent."""
+"""Peers that may be absent, and plain torch as a peer."""
 
 import functools
 import importlib
 import sys
 
+import numpy as np
+import torch
+
 
 @functools.cache
-def torchaudio_functional():
+def _optional(module, name, advice):
     try:
-        return importlib.import_module("torchaudio.functional")
+        return importlib.import_module(module)
     except (ImportError, OSError) as error:
-        print(f"torchaudio is left out ({error}): install the one of torch's version", file=sys.stderr)
+        print(f"{name} is left out ({error}): {advice}", file=sys.stderr)
         return None
+
+
+def torchaudio_functional():
+    return _optional("torchaudio.functional", "torchaudio", "install the one of torch's version")
+
+
+def nemo_transducers():
+    # numba-cuda asks for a name that numpy 2.5 dropped.
+    vars(np).setdefault("row_stack", np.vstack)
+    advice = "install numba-cuda, and put its folder nemo/collections/asr/parts/numba on the path"
+    return _optional("nemo.collections.asr.parts.numba.rnnt_loss.rnnt_pytorch", "NeMo", advice)
+
+
+def eager_and_compiled(function):
+    """The compiled form is made anew, for one shape and the present number of threads."""
+    torch.compiler.reset()
+    return {"torch": function, "torch.compile": torch.compile(function, dynamic=False)}

@@ -11,6 +11,7 @@ HEADLINES = {
     "CTC loss, characters": ("ctc", "char"),
     "CTC loss, 1,024 subwords": ("ctc", "bpe"),
     "CTC loss, 1,000 labels": ("ctc", "long"),
+    "RNN-T loss, 500 subwords": ("transducer", "bpe"),
     "Alignment, 64 × 10 s": ("align", "64 × 10 s"),
     "Alignment, 5 minutes": ("align", "5 min"),
     "Alignment, 1 hour": ("align", "1 hour"),
@@ -35,7 +36,7 @@ def _markdown(header, lines):
 def _against_fastest(row, clock):
     """Our time, the fastest peer, and its time over ours."""
     ours, *peers = ((result[clock], name) for name, result in row["results"].items())
-    peers = [peer for peer in peers if peer[0]]
+    peers = [peer for peer in peers if peer[0] and not peer[1].startswith("pathsum")]
     if not ours[0] or not peers:
         return _time(ours[0]), "–", "–"
     return _time(ours[0]), min(peers)[1], f"{_digits(min(peers)[0] / ours[0])}×"

@@ -14,6 +14,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from pathsum import kernels
+
 WholeNumbers = Tensor | Sequence[int] | Sequence[Sequence[int]] | int
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
@@ -21,11 +23,15 @@ REDUCTIONS = ("none", "sum", "mean")
 LONGEST_AXIS = 2**30
 
 
-def check_scores(name: str, scores: Tensor, dimensions: tuple[int, ...], layout: str) -> None:
+def check_float(name: str, scores: Tensor) -> None:
     if not isinstance(scores, Tensor):
         raise TypeError(f"{name} must be a tensor, not {type(scores).__name__}")
     if scores.dtype not in FLOATS:
         raise TypeError(f"{name} must be float16, bfloat16, float32 or float64, not {scores.dtype}")
+
+
+def check_scores(name: str, scores: Tensor, dimensions: tuple[int, ...], layout: str) -> None:
+    check_float(name, scores)
     if scores.dim() not in dimensions:
         raise ValueError(f"{name} must be {layout}, but has shape {tuple(scores.shape)}")
     if max(scores.shape) > LONGEST_AXIS:
@@ -42,6 +48,13 @@ def whole_number(name: str, value: Any) -> int:
         return operator.index(value)
     except TypeError:
         raise TypeError(f"{name} must be a whole number, not {value!r}") from None
+
+
+def axis(dim: int, dimensions: int) -> int:
+    dim = whole_number("dim", dim)
+    if not -dimensions <= dim < dimensions:
+        raise IndexError(f"dim is {dim}, but must be from {-dimensions} to {dimensions - 1}")
+    return dim % dimensions
 
 
 def blank_index(blank: int, vocabulary: int) -> int:
@@ -64,6 +77,13 @@ def as_tensor(name: str, values: WholeNumbers) -> Tensor:
     return values
 
 
+def as_padded_targets(values: WholeNumbers, batch: int) -> Tensor:
+    targets = as_tensor("targets", values)
+    if targets.dim() != 2 or targets.shape[0] != batch:
+        raise ValueError(f"targets must be {batch}×S, but has shape {tuple(targets.shape)}")
+    return targets
+
+
 def as_lengths(name: str, values: WholeNumbers, batch: int) -> Tensor:
     lengths = as_tensor(name, values)
     if lengths.numel() != batch:
@@ -73,6 +93,11 @@ def as_lengths(name: str, values: WholeNumbers, batch: int) -> Tensor:
 
 def is_capturing(device: torch.device) -> bool:
     return device.type == "cuda" and not torch.compiler.is_compiling() and torch.cuda.is_current_stream_capturing()
+
+
+def may_sync(scores: Tensor, validate: bool) -> bool:
+    """Whether values are to be checked: asked for, and neither traced nor captured."""
+    return validate and not kernels.needs_operator(scores) and not is_capturing(scores.device)
 
 
 def for_kernels(name: str, values: Tensor, device: torch.device) -> Tensor:
@@ -126,12 +151,23 @@ class Transcripts(NamedTuple):
             self if validate else None,
         )
 
-    def check(self, max_frames: int, vocabulary: int, blanks: Sequence[int], *, must_fit: bool = False) -> int:
+    def check(
+        self,
+        max_frames: int,
+        vocabulary: int,
+        blanks: Sequence[int],
+        max_labels: int | None = None,
+        *,
+        must_fit: bool = False,
+    ) -> int:
         """Raise for the first bad value; return the longest target's length. `must_fit` is by CTC's rule."""
         targets, frames, labels = _fetch(self.targets, self.frames, self.labels)
         width = targets.shape[-1]
         _check_lengths(self.frames_name, frames, max_frames, f"the scores have {max_frames} frames")
         _check_lengths("target_lengths", labels, width, f"targets has room for {width} labels")
+        if max_labels is not None:
+            room = f"the third axis of logits (U+1 = {max_labels + 1}) has room for {max_labels} labels"
+            _check_lengths("target_lengths", labels, max_labels, room)
         if targets.ndim == 1 and labels.sum() != width:
             raise ValueError(f"target_lengths add up to {_show(labels.sum())}, but targets holds {width} labels")
         live = np.arange(width) < (labels[:, None] if targets.ndim == 2 else width)
@@ -165,10 +201,17 @@ class Ready(NamedTuple):
     labels: Tensor
     unchecked: Transcripts | None = None
 
-    def explain(self, flags: Tensor, max_frames: int, vocabulary: int, blanks: Sequence[int]) -> None:
+    @staticmethod
+    def packed(targets: Tensor, frames: Tensor, labels: Tensor) -> "Ready":
+        """From an operator's inputs, whose strides a compiler may have changed."""
+        return Ready(targets.contiguous(), frames.contiguous(), labels.contiguous())
+
+    def explain(
+        self, flags: Tensor, max_frames: int, vocabulary: int, blanks: Sequence[int], max_labels: int | None = None
+    ) -> None:
         """Raise if a kernel has marked an utterance with NaN.
 
         This is a validated call's one sync. It comes before the heavy stages, which then overlap the host.
         """
         if self.unchecked is not None and math.isnan(sum(flags.tolist())):
-            self.unchecked.check(max_frames, vocabulary, blanks)
+            self.unchecked.check(max_frames, vocabulary, blanks, max_labels)

@@ -1,13 +1,17 @@
 """The losses as `torch.nn.Module`s."""
 
+from collections.abc import Callable, Sequence
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from pathsum import arguments
 from pathsum.arguments import WholeNumbers
 from pathsum.losses.ctc import ctc_loss
+from pathsum.losses.transducer import multiblank_rnnt_loss, rnnt_loss, tdt_loss
 
-__all__ = ["CTCLoss"]
+__all__ = ["CTCLoss", "MultiblankRNNTLoss", "RNNTLoss", "TDTLoss"]
 
 
 class CTCLoss(torch.nn.Module):
@@ -38,4 +42,98 @@ class CTCLoss(torch.nn.Module):
         return ctc_loss(
             log_probs, targets, input_lengths, target_lengths, self.blank, self.reduction, self.zero_infinity,
             from_logits=self.from_logits, batch_first=self.batch_first, validate=self.validate,
+        )  # fmt: skip
+
+
+class _TransducerLoss(torch.nn.Module):
+    """A loss function with its options held as attributes, which a schedule may change between calls."""
+
+    def __init__(self, function: Callable[..., Tensor], **options: Any) -> None:
+        super().__init__()
+        arguments.check_reduction(options["reduction"])
+        self._function, self._option_names = function, tuple(options)
+        for name, value in options.items():
+            setattr(self, name, value)
+
+    def forward(
+        self, logits: Tensor, targets: WholeNumbers, logit_lengths: WholeNumbers, target_lengths: WholeNumbers
+    ) -> Tensor:
+        options = {name: getattr(self, name) for name in self._option_names}
+        return self._function(logits, targets, logit_lengths, target_lengths, **options)
+
+
+class RNNTLoss(_TransducerLoss):
+    """`pathsum.rnnt_loss` with its options fixed. It stands in for `torchaudio.transforms.RNNTLoss`.
+
+    >>> RNNTLoss(blank=0)(torch.zeros(1, 4, 3, 5), [[1, 2]], [4], [2])
+    tensor(7.3540)
+    """
+
+    def __init__(
+        self,
+        blank: int = -1,
+        clamp: float = -1,
+        reduction: str = "mean",
+        fused_log_softmax: bool = True,
+        *,
+        fastemit_lambda: float = 0.0,
+        delay_penalty: float = 0.0,
+        zero_infinity: bool = False,
+        inplace: bool = False,
+        validate: bool = True,
+    ) -> None:
+        super().__init__(
+            rnnt_loss, blank=blank, clamp=clamp, reduction=reduction, fused_log_softmax=fused_log_softmax,
+            fastemit_lambda=fastemit_lambda, delay_penalty=delay_penalty, zero_infinity=zero_infinity,
+            inplace=inplace, validate=validate,
+        )  # fmt: skip
+
+
+class MultiblankRNNTLoss(_TransducerLoss):
+    """`pathsum.multiblank_rnnt_loss` with its options fixed."""
+
+    def __init__(
+        self,
+        big_blank_durations: Sequence[int],
+        blank: int = -1,
+        sigma: float = 0.0,
+        reduction: str = "mean",
+        *,
+        clamp: float = -1,
+        fastemit_lambda: float = 0.0,
+        delay_penalty: float = 0.0,
+        zero_infinity: bool = False,
+        inplace: bool = False,
+        validate: bool = True,
+    ) -> None:
+        super().__init__(
+            multiblank_rnnt_loss, big_blank_durations=big_blank_durations,
+            blank=blank, sigma=sigma, reduction=reduction, clamp=clamp,
+            fastemit_lambda=fastemit_lambda, delay_penalty=delay_penalty, zero_infinity=zero_infinity,
+            inplace=inplace, validate=validate,
+        )  # fmt: skip
+
+
+class TDTLoss(_TransducerLoss):
+    """`pathsum.tdt_loss` with its options fixed."""
+
+    def __init__(
+        self,
+        durations: Sequence[int],
+        blank: int = -1,
+        sigma: float = 0.0,
+        reduction: str = "mean",
+        *,
+        clamp: float = -1,
+        fastemit_lambda: float = 0.0,
+        delay_penalty: float = 0.0,
+        zero_infinity: bool = False,
+        inplace: bool = False,
+        validate: bool = True,
+    ) -> None:
+        super().__init__(
+            tdt_loss, durations=durations,
+            blank=blank, sigma=sigma, reduction=reduction, clamp=clamp,
+            fastemit_lambda=fastemit_lambda, delay_penalty=delay_penalty, zero_infinity=zero_infinity,
+            inplace=inplace, validate=validate,
         )  # fmt: skip

@@ -43,6 +43,15 @@ def calls():
         call = (scores, torch.ones(1, labels, dtype=torch.long), [16], [labels])
         pathsum.ctc_loss(*call, from_logits=from_logits, batch_first=True, validate=False).backward()
         pathsum.forced_align(*call, validate=False)
+        pathsum.logsumexp(scores, -1 if from_logits else 1).sum().backward()
+        logits = torch.zeros(1, 1, labels + 1, vocabulary, dtype=dtype, requires_grad=True)
+        call = (logits, call[1], [1], [labels])
+        if dtype == torch.float32:
+            pathsum.rnnt_loss(*call, validate=False).backward()
+            pathsum.rnnt_align(*call, validate=False)
+        else:
+            variant = pathsum.tdt_loss if from_logits else pathsum.multiblank_rnnt_loss
+            variant(*call, [0, 1, 3] if from_logits else [4], validate=False).backward()
 
 
 def main(name):

@@ -58,9 +58,7 @@ def forced_align(
     scores = kernels.within_reach(log_probs.detach() if log_probs.requires_grad else log_probs)
     (batch, max_frames, vocabulary), device = scores.shape, scores.device
     blank = arguments.blank_index(blank, vocabulary)
-    targets = arguments.as_tensor("targets", targets)
-    if targets.dim() != 2 or targets.shape[0] != batch:
-        raise ValueError(f"targets must be {batch}×S, but has shape {tuple(targets.shape)}")
+    targets = arguments.as_padded_targets(targets, batch)
     frames = None if input_lengths is None else arguments.as_lengths("input_lengths", input_lengths, batch)
     labels = None if target_lengths is None else arguments.as_lengths("target_lengths", target_lengths, batch)
     ready = (
@@ -72,7 +70,7 @@ def forced_align(
         paths = BestPaths(*best_paths_operator(scores, *ready, blank))
     else:
         paths = kernels.load("align", device).best_paths(scores, *ready, blank)
-        if validate and not arguments.is_capturing(device) and any(paths.failed.tolist()):
+        if arguments.may_sync(scores, validate) and any(paths.failed.tolist()):
             frames = torch.full((batch,), max_frames) if frames is None else frames
             labels = torch.full((batch,), targets.shape[1]) if labels is None else labels
             Transcripts(targets, frames, labels).check(max_frames, vocabulary, [blank], must_fit=True)

@@ -5,10 +5,17 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from pathsum.kernels.steps import SKEW
+
 
 def working_dtype(scores: Tensor) -> torch.dtype:
     """The type of sums, losses and occupancies."""
     return torch.float64 if scores.dtype == torch.float64 else torch.float32
+
+
+def negligible_occupancy(scores: Tensor) -> float:
+    """Behind a softmax, a transducer's node with no more than this gets a zero gradient, and is not read again."""
+    return 2.0**-900 if scores.dtype == torch.float64 else 2.0**-80
 
 
 def gradient_like(scores: Tensor) -> Tensor:
@@ -53,6 +60,30 @@ class CtcState(NamedTuple):
             scores.new_empty((batch, frames if from_logits else 0, 2), dtype=real),
             scores.new_empty((batch, frames if keep else 0, width + 1), dtype=real),
             scores.new_empty((batch, frames if keep else 0), dtype=real),
+        )
+
+
+class TransducerState(NamedTuple):
+    """What a transducer's forward pass leaves for the gradient. Padding is left unwritten."""
+
+    sizes: Tensor
+    """B×2: the frames and the labels, made safe to index with."""
+    scales: Tensor
+    """B: the utterance's share of the reduction; 0 if it has no path, NaN if it is bad."""
+    norms: Tensor
+    """B×T×(U+1)×2: each row's maximum, and the base-2 log of its shifted sum."""
+    arcs: Tensor
+    """B×cells×(T+SKEW)×steps×SKEW: each arc's weight in base 2, and then its occupancy."""
+
+    @staticmethod
+    def allocate(logits: Tensor, steps: int, arc_dtype: torch.dtype | None = None) -> "TransducerState":
+        batch, frames, nodes, _ = logits.shape
+        real = working_dtype(logits)
+        return TransducerState(
+            logits.new_empty((batch, 2), dtype=torch.int32),
+            logits.new_empty((batch,), dtype=real),
+            logits.new_empty((batch, frames, nodes, 2), dtype=real),
+            logits.new_empty((batch, (nodes + SKEW - 1) // SKEW, frames + SKEW, steps, SKEW), dtype=arc_dtype or real),
         )
 
 

@@ -49,15 +49,14 @@ def _pose(
     shape = given.targets.shape
     if len(shape) != 1 and (len(shape) != 2 or shape[0] != batch):
         raise ValueError(f"targets must be {batch}×S, or concatenated into one axis, but has shape {tuple(shape)}")
-    traced = kernels.needs_operator(scores)
-    validate = validate and not traced and not arguments.is_capturing(scores.device)
+    validate = arguments.may_sync(scores, validate)
     ready = given.on(scores.device, validate)
     if len(shape) == 1:
         longest = shape[0]
         if validate:
             # The longest target sizes the scratch, so here the one sync comes first.
             longest = given.check(max_frames, scores.shape[2], [blank])
-        elif given.labels.is_cpu and batch > 0 and not traced:
+        elif given.labels.is_cpu and batch > 0 and not kernels.needs_operator(scores):
             longest = min(max(int(given.labels.nan_to_num(0, 0, 0).max()), 0), longest)
         ready = _pad(ready, min(longest, max_frames + 1), max_frames)
     return _Problem(scores, ready, blank, batch_first)

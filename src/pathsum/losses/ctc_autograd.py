@@ -9,6 +9,7 @@ from torch import Tensor
 from pathsum import kernels
 from pathsum.arguments import Ready
 from pathsum.kernels.buffers import CtcState, gradient_like
+from pathsum.losses import derivatives
 
 
 class Options(NamedTuple):
@@ -53,7 +54,7 @@ def forward_operator(
     blank: int, from_logits: bool, batch_first: bool, reduction: str, zero_infinity: bool, keep: bool,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
     options = Options(blank, from_logits, batch_first, reduction, zero_infinity, keep)
-    loss, state = _forward(scores, Ready(targets.contiguous(), frames.contiguous(), labels.contiguous()), options, True)
+    loss, state = _forward(scores, Ready.packed(targets, frames, labels), options, True)
     return loss, *state
 
 
@@ -76,26 +77,18 @@ def _(scores: Tensor, incoming: Tensor, state: Sequence[Tensor], softmax: bool, 
     return _swap(gradient_like(_swap(scores, batch_first)), batch_first)
 
 
-def _no_second_derivative(ctx: Any, incoming: Tensor) -> None:
-    raise RuntimeError("pathsum.ctc_loss has no second derivative: its gradient cannot be differentiated")
-
-
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     ctx.options = Options(*inputs[4:])
-    ctx.save_for_backward(inputs[0], *output[1:])
-    ctx.mark_non_differentiable(*output[1:])
-    ctx.set_materialize_grads(False)
+    derivatives.save_state(ctx, inputs[:1], output[1:], ctx.options.keep)
 
 
 def _operator_backward(ctx: Any, incoming: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
-    if not ctx.options.keep:
-        raise RuntimeError("this CTC loss was traced without gradients: trace it with scores that require them")
-    scores, *state = ctx.saved_tensors
+    scores, *state = derivatives.saved_state(ctx)
     return gradient_operator(scores, incoming, state, ctx.options.from_logits, ctx.options.batch_first), *[None] * 9
 
 
 forward_operator.register_autograd(_operator_backward, setup_context=_save)
-gradient_operator.register_autograd(_no_second_derivative)
+gradient_operator.register_autograd(derivatives.refuse_second)
 
 
 class _Eager(torch.autograd.Function):

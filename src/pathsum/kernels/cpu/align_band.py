@@ -7,9 +7,9 @@ cells, each a vector of blanks and then one of labels.
 import numpy as np
 
 from pathsum.kernels.cpu.launch import Array, kernel, step
-from pathsum.kernels.cpu.memory import gather, load, load_some, store
+from pathsum.kernels.cpu.memory import gather, load, load_one, store
 from pathsum.kernels.cpu.rows import INF
-from pathsum.kernels.cpu.simd import WIDTH, bits_of, shift_up, splat, sum_of, to_float64, where
+from pathsum.kernels.cpu.simd import WIDTH, bits_of, shift_up, splat, to_float64, where
 from pathsum.kernels.cpu.targets import inspect_utterance
 
 EVERY_LANE = 2**WIDTH - 1
@@ -30,7 +30,7 @@ def _advance(
 
     On a tie the path comes from the earlier state, which also makes a path of score −inf a valid one.
     """
-    blank_score = sum_of(to_float64(load_some(scores, at + blank_token, 1, 0.0)))
+    blank_score = load_one(scores, at + blank_token)
     previous = splat(-INF, row)
     for cell in range(low, high):
         u = cell * WIDTH
@@ -77,7 +77,7 @@ def search_kernel(
         seen[token] = -1
     for b in range(begin, end):
         frames, labels, repeats, bad = inspect_utterance(
-            targets, b, frame_counts[b], label_counts[b], max_frames, vocabulary, blank_token
+            targets, b, frame_counts[b], label_counts[b], max_frames, vocabulary, blank_token, 0
         )
         for t in range(max_frames):
             states[b, t] = -1

@@ -11,7 +11,7 @@ import numpy as np
 from pathsum.kernels.cpu import scaled
 from pathsum.kernels.cpu.launch import Array, kernel, step
 from pathsum.kernels.cpu.memory import load, load_some, store_some
-from pathsum.kernels.cpu.rows import INF, LN_2, NAN
+from pathsum.kernels.cpu.rows import NAN
 from pathsum.kernels.cpu.scaled import ZERO
 from pathsum.kernels.cpu.simd import WIDTH, splat, sum_of
 
@@ -116,14 +116,8 @@ def lattice_kernel(
             )
 
         mantissa, exponent = _total(checkpoints[-1], labels)
-        if math.isnan(mantissa * scales[b]):
-            losses[b] = scales[b] = NAN
-            continue
-        if exponent <= ZERO:
-            losses[b], scales[b] = 0.0 if zero_infinity else INF, 0.0
-            continue
-        losses[b] = (0.0 - exponent * LN_2 - math.log(mantissa)) * scales[b]
-        if not keep:
+        losses[b], scales[b] = scaled.conclude(mantissa, exponent, scales[b], zero_infinity)
+        if not (keep and scales[b] > 0):
             continue
 
         beta = history[chunk]

@@ -20,7 +20,7 @@ def columns_kernel(
     batch = len(sizes)
     for b in range(batch):
         frames, labels, _, bad = inspect_utterance(
-            targets, b, frame_counts[b], label_counts[b], max_frames, vocabulary, blank
+            targets, b, frame_counts[b], label_counts[b], max_frames, vocabulary, blank, 0
         )
         sizes[b, 0], sizes[b, 1] = frames, labels
         scales[b] = NAN if bad else 1 / (max(labels, 1) * batch) if mean else 1.0

@@ -53,18 +53,19 @@ def whole_numbers(tensor: Tensor) -> Array:
     return tensor.numpy().astype(np.int64, copy=False)
 
 
-def rows_of(tensor: Tensor) -> tuple[Array, tuple[int, ...]]:
-    """A tensor as flat memory with contiguous rows, and the strides of its other axes.
+def flat(tensor: Tensor) -> Array:
+    """The memory that a tensor spans. With strides beside it, one compiled kernel serves every layout."""
+    if tensor.is_contiguous():
+        return array(tensor).reshape(-1)
+    extent = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return array(tensor.as_strided((extent,), (1,)))
 
-    One compiled kernel then serves every layout. Only a strided last axis needs a copy.
-    """
+
+def rows_of(tensor: Tensor) -> tuple[Array, tuple[int, ...]]:
+    """Flat memory with contiguous rows, and the strides of the other axes. A strided last axis is copied."""
     if tensor.stride(-1) != 1 and tensor.shape[-1] != 1:
         tensor = tensor.contiguous()
-    strides = tensor.stride()
-    if tensor.is_contiguous():
-        return array(tensor).reshape(-1), strides[:-1]
-    extent = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, strides, strict=True))
-    return array(tensor.as_strided((extent,), (1,))), strides[:-1]
+    return flat(tensor), tensor.stride()[:-1]
 
 
 def on_huge_pages(fresh: Tensor) -> Tensor:

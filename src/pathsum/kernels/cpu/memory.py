@@ -110,6 +110,17 @@ def load_some(_: Any, array: Any, at: Any, count: Any, fill: Any) -> Any:
 
 
 @intrinsic
+def load_one(_: Any, array: Any, at: Any) -> Any:
+    """One element, as a scalar."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        stored = broadcast(builder, builder.load(_address(context, builder, signature, values)))
+        return builder.extract_element(_widen(builder, stored, array.dtype), I32(0))
+
+    return _vector_of(array).dtype(array, at), generate
+
+
+@intrinsic
 def store(_: Any, array: Any, at: Any, vector: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
         pointer, _ = _vector_address(context, builder, signature, values)

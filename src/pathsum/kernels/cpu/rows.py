@@ -16,27 +16,33 @@ RUN = 32 * WIDTH
 
 
 @step
-def normalisers(scores: Array, at: int, count: int) -> tuple[float, float]:
-    """A row's maximum, and log2 Σ exp(x − maximum).
-
-    The two stay apart so that a large maximum costs no digits. A row of −inf gives (0, 0), which
-    leaves its scores at −inf. NaN or +inf anywhere in the row makes the second value NaN.
-    """
+def shifted_sum(scores: Array, at: int, count: int) -> tuple[float, float]:
+    """A row's maximum (0 for a row of −inf) and Σ exp(x − maximum), which is NaN if the row holds +inf."""
     whole = count - count % WIDTH
     tail = load_some(scores, at + whole, count - whole, -INF)
     peaks = tail
     for i in range(0, whole, WIDTH):
         peaks = maximum(load(scores, at + i), peaks)
     peak = max_of(peaks)
-    shift = splat(0.0 if peak == -INF else peak, tail)
+    shift = 0.0 if peak == -INF else peak
     sums = to_float64(exp2((tail - shift) * LOG2_E))
     for first in range(0, whole, RUN):
         run = splat(0.0, tail)
         for i in range(first, min(first + RUN, whole), WIDTH):
             run += exp2((load(scores, at + i) - shift) * LOG2_E)
         sums += to_float64(run)
-    total = sum_of(sums)
-    return (0.0, 0.0) if total == 0 else (max_of(shift) + 0.0, math.log(total) * LOG2_E)
+    return shift, sum_of(sums)
+
+
+@step
+def normalisers(scores: Array, at: int, count: int) -> tuple[float, float]:
+    """A row's maximum, and log2 Σ exp(x − maximum).
+
+    The two stay apart so that a large maximum costs no digits. A row of −inf gives (0, 0), which
+    leaves its scores at −inf. NaN or +inf anywhere in the row makes the second value NaN.
+    """
+    peak, total = shifted_sum(scores, at, count)
+    return peak, 0.0 if total == 0 else math.log(total) * LOG2_E
 
 
 @step

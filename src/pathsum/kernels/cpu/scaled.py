@@ -4,9 +4,12 @@ A logarithm in float32 loses digits as it grows; a mantissa keeps all 24 bits at
 need neither `exp` nor `log`. Zero is any mantissa with the exponent ZERO.
 """
 
+import math
+
 from pathsum.kernels.cpu import memory
 from pathsum.kernels.cpu.launch import Array, step
 from pathsum.kernels.cpu.powers import exp2_near_one, exp2_whole, exponent_of, nearest
+from pathsum.kernels.cpu.rows import INF, LN_2, NAN
 from pathsum.kernels.cpu.simd import WIDTH, Lanes, fma, maximum, minimum, shift_down, shift_up, splat, where
 
 ZERO = -(2.0**127)
@@ -74,3 +77,13 @@ def load(array: Array, at: int) -> Scaled:
 def store(array: Array, at: int, a: Scaled) -> None:
     memory.store(array, at, a[0])
     memory.store(array, at + WIDTH, a[1])
+
+
+@step
+def conclude(mantissa: float, exponent: float, scale: float, zero_infinity: bool) -> tuple[float, float]:
+    """From an utterance's total, its scaled loss and its new scale: 0 if it has no path."""
+    if math.isnan(mantissa * scale):
+        return NAN, NAN
+    if exponent <= ZERO:
+        return 0.0 if zero_infinity else INF, 0.0
+    return (0.0 - exponent * LN_2 - math.log(mantissa + 0.0)) * scale, scale + 0.0

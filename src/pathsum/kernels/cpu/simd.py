@@ -151,6 +151,12 @@ def splat(_: Any, value: Any, like: Any) -> Any:
 
 
 @intrinsic
+def lane_numbers(_: Any) -> Any:
+    """0, 1, 2, … as int32."""
+    return Vector(types.int32)(), lambda *_: ir.Constant(ir.VectorType(I32, WIDTH), list(range(WIDTH)))
+
+
+@intrinsic
 def where(_: Any, mask: Any, a: Any, b: Any) -> Any:
     vector = _common(a, b)
     if vector is None:

@@ -207,7 +207,7 @@ def trace_kernel(
     steps += b * ((end - start) // CHUNK) * reach * LANES
     frames, labels = _lengths(frame_counts, label_counts, given, b, max_frames, width)
     frames, labels, repeats, bad = inspect_utterance(
-        row, frames, labels, max_frames, width, vocabulary, blank_token, 1024
+        row, frames, labels, max_frames, width, vocabulary, blank_token, 0, 1024
     )
     bad |= labels + repeats > frames
     chunks = (tl.minimum(frames, end - 1) - start) // CHUNK + 1

@@ -57,7 +57,7 @@ def forward(scores: Tensor, state: CtcState, from_logits: bool, zero_infinity: b
     weights_kernel(
         batch * ceil_div(max_frames, tile.rows), tile.warps, scores, sizes, tokens, norms, weights,
         *scores.stride(), max_frames, columns, vocabulary,
-        from_logits, row_alignment(scores) if from_logits else 0, tile.rows, tile.block, tile.picks,
+        from_logits, row_alignment(vocabulary, scores) if from_logits else 0, tile.rows, tile.block, tile.picks,
     )  # fmt: skip
 
     lanes = power_of_two(columns, min(64, MOST_LANES), MOST_LANES)
@@ -88,7 +88,7 @@ def gradient(scores: Tensor, incoming: Tensor, state: CtcState, softmax: bool) -
     gradient_kernel(
         batch * ceil_div(max_frames, tile.rows), tile.warps, scores, result, incoming, *state,
         *scores.stride(), *result.stride()[:2], incoming.stride(0), max_frames, state.tokens.shape[1], vocabulary,
-        softmax, row_alignment(scores, result) if softmax else row_alignment(result),
+        softmax, row_alignment(vocabulary, scores, result) if softmax else row_alignment(vocabulary, result),
         tile.rows, tile.block, tile.picks,
     )  # fmt: skip
     return result

@@ -11,7 +11,6 @@ import triton.language as tl
 
 from pathsum.kernels.gpu import scaled
 from pathsum.kernels.gpu.launch import Kernel
-from pathsum.kernels.gpu.rows import INF, LN_2
 from pathsum.kernels.gpu.scaled import ZERO, Scaled
 
 Weights = tuple[tl.tensor, ...]
@@ -109,14 +108,7 @@ def recursion_kernel(
         total = (tl.sum(tl.where(u == labels, blank[0], 0.0)), tl.sum(tl.where(u == labels, blank[1], 0.0)))
         tl.debug_barrier()
     if backward == 0:
-        scale = tl.where(poisoned != 0, float("nan"), tl.load(scales + b))
-        no_path = (total[1] <= ZERO) & (scale == scale)
-        loss = (0.0 - total[1].to(tl.float64) - tl.log2(total[0].to(tl.float64))) * LN_2 * scale
-        tl.debug_barrier()
-        tl.store(losses + b, tl.where(no_path, tl.where(zero_infinity != 0, 0.0, INF), loss))
-        tl.store(scales + b, tl.where(no_path, 0.0, scale))
-        tl.store(totals + 2 * b, 1.0 / total[0].to(tl.float64))
-        tl.store(totals + 2 * b + 1, -total[1])
+        scaled.conclude(total, poisoned != 0, 1.0, zero_infinity, losses + b, scales + b, totals + 2 * b)
 
 
 @Kernel

@@ -29,7 +29,7 @@ def columns_kernel(
     first = tl.program_id(0) // batch * BLOCK
     row = targets + b * width
     frames, labels, _, bad = inspect_utterance(
-        row, tl.load(frame_counts + b), tl.load(label_counts + b), max_frames, width, vocabulary, blank, 256
+        row, tl.load(frame_counts + b), tl.load(label_counts + b), max_frames, width, vocabulary, blank, 0, 256
     )
     if first == 0:
         tl.store(sizes + 2 * b, frames)

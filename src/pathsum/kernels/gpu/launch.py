@@ -55,18 +55,18 @@ def power_of_two(count: int, least: int, most: int) -> int:
     return min(max(1 << max(count - 1, 0).bit_length(), least), most)
 
 
-def row_alignment(*tensors: Tensor) -> int:
-    """How many elements, up to 16 bytes, every row's start and length are a multiple of.
+def row_alignment(count: int, *tensors: Tensor) -> int:
+    """How many elements, up to 16 bytes, every row's start and its `count` columns are a multiple of.
 
     0 means that some row is not contiguous.
     """
     size = tensors[0].element_size()
-    bits = 16 // size
+    bits = 16 // size | count
     for tensor in tensors:
         *outer, inner = tensor.stride()
         if inner != 1:
             return 0
-        bits |= tensor.shape[-1] | tensor.data_ptr() // size
+        bits |= tensor.data_ptr() // size
         for stride in outer:
             bits |= stride
     return bits & -bits

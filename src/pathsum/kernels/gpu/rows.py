@@ -30,25 +30,35 @@ def block_of(
 
 
 @triton.jit
-def normalisers(
+def shifted_sum(
     starts: tl.tensor, live: tl.tensor, count: tl.tensor, stride: tl.tensor,
     REAL: tl.constexpr, BLOCK: tl.constexpr, ALIGN: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
-    """Read each row once; return its maximum and log2 Σ exp(x − maximum).
-
-    The two stay apart so that a large maximum costs no digits. A row of −inf gives (0, 0), which
-    leaves its scores at −inf. NaN or +inf anywhere in a row makes the second value NaN.
-    """
+    """Read each row once; return its maximum (0 if that is infinite) and Σ exp(x − maximum)."""
     peak = tl.full(starts.shape, -INF, REAL)
-    total = tl.zeros(starts.shape, REAL)
+    shift, total = tl.zeros(starts.shape, REAL), tl.zeros(starts.shape, REAL)
     for first in range(0, count, BLOCK):
         pointers, exists = block_of(starts, first, count, stride, BLOCK, ALIGN)
         x = tl.load(pointers, live[:, None] & exists, -INF).to(REAL)
         higher = tl.maximum(peak, tl.max(x, 1))
-        shift = tl.where(higher == -INF, 0.0, higher)
+        shift = tl.where(tl.abs(higher) == INF, 0.0, higher)
         total = total * tl.exp2((peak - shift) * LOG2_E) + tl.sum(tl.exp2((x - shift[:, None]) * LOG2_E), 1)
         peak = higher
-    return tl.where(peak == -INF, 0.0, peak), tl.log2(tl.where(total == 0, 1.0, total))
+    return shift, total
+
+
+@triton.jit
+def normalisers(
+    starts: tl.tensor, live: tl.tensor, count: tl.tensor, stride: tl.tensor,
+    REAL: tl.constexpr, BLOCK: tl.constexpr, ALIGN: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    """Each row's maximum and log2 Σ exp(x − maximum).
+
+    The two stay apart so that a large maximum costs no digits. A row of −inf gives (0, 0), which
+    leaves its scores at −inf. NaN or +inf anywhere in a row makes the second value NaN.
+    """
+    peak, total = shifted_sum(starts, live, count, stride, REAL, BLOCK, ALIGN)
+    return peak, tl.where(total < INF, tl.log2(tl.where(total == 0, 1.0, total)), float("nan"))
 
 
 @triton.jit

@@ -8,6 +8,8 @@ ZERO. Mantissas drift by at most a factor of five a frame, so `normalised` is du
 import triton
 import triton.language as tl
 
+from pathsum.kernels.gpu.rows import INF, LN_2
+
 ZERO = tl.constexpr(-(2.0**127))
 
 Scaled = tuple[tl.tensor, tl.tensor]
@@ -85,3 +87,19 @@ def load(pointers: tl.tensor, apart: tl.tensor, mask: tl.tensor) -> "Scaled":
 def store(pointers: tl.tensor, apart: tl.tensor, a: "Scaled", mask: tl.tensor) -> None:
     tl.store(pointers, a[0], mask)
     tl.store(pointers + apart, a[1], mask)
+
+
+@triton.jit
+def conclude(
+    total: "Scaled", poisoned: tl.tensor, factor: tl.tensor, zero_infinity: tl.tensor,
+    loss: tl.tensor, scale: tl.tensor, inverse_total: tl.tensor,
+) -> None:  # fmt: skip
+    """Store an utterance's scaled loss and the inverse of its total. Its scale becomes 0 if it has no path."""
+    weight = tl.where(poisoned, float("nan"), tl.load(scale))
+    no_path = (total[1] <= ZERO) & (weight == weight)
+    value = (0.0 - total[1].to(tl.float64) - tl.log2(total[0].to(tl.float64))) * LN_2 * factor * weight
+    tl.debug_barrier()
+    tl.store(loss, tl.where(no_path, tl.where(zero_infinity != 0, 0.0, INF), value))
+    tl.store(scale, tl.where(no_path, 0.0, weight))
+    tl.store(inverse_total, 1.0 / total[0].to(tl.float64))
+    tl.store(inverse_total + 1, -total[1])

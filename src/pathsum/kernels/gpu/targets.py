@@ -7,7 +7,8 @@ import triton.language as tl
 @triton.jit
 def inspect_utterance(
     row: tl.tensor, frames: tl.tensor, labels: tl.tensor,
-    max_frames: tl.tensor, width: tl.tensor, vocabulary: tl.tensor, blank: tl.tensor, BLOCK: tl.constexpr,
+    max_frames: tl.tensor, width: tl.tensor, vocabulary: tl.tensor, blank: tl.tensor,
+    big_blanks: tl.tensor, BLOCK: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
     """Return (frames, labels, repeats, bad). The counts are safe to index with: a bad one has no labels."""
     bad = (frames < 0) | (frames > max_frames) | (labels < 0) | (labels > width)
@@ -17,7 +18,8 @@ def inspect_utterance(
     for first in range(0, labels, BLOCK):
         u = first + tl.arange(0, BLOCK)
         token = tl.load(row + u, u < labels, 0)
-        wrong |= ((u < labels) & ((token < 0) | (token >= vocabulary) | (token == blank))).to(tl.int32)
+        is_blank = (token >= blank - big_blanks) & (token <= blank)
+        wrong |= ((u < labels) & ((token < 0) | (token >= vocabulary) | is_blank)).to(tl.int32)
         repeats += (token == tl.load(row + u - 1, (u > 0) & (u < labels), -1)).to(tl.int32)
     bad |= tl.max(wrong) > 0
     frames = tl.minimum(tl.maximum(frames, 0), max_frames).to(tl.int32)

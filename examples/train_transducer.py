@@ -1,0 +1,92 @@
+"""Train a tiny transducer with each loss on a made-up task, on the CPU, in seconds.
+
+Every label sounds for one noisy frame, with silence of random length around it. The model must
+name the labels in order. Run: python examples/train_transducer.py [rnnt] [multiblank] [tdt]
+"""
+
+import sys
+
+import torch
+
+import pathsum
+
+LABELS, FRAMES, MOST_LABELS, HIDDEN = 6, 20, 5, 32
+BIG_BLANKS, DURATIONS = (2, 4), (0, 1, 2, 3)
+# Each loss, with its columns: the labels, any big blanks, the blank, any durations.
+LOSSES = {
+    "rnnt": (pathsum.nn.RNNTLoss(inplace=True), LABELS + 1),
+    "multiblank": (pathsum.nn.MultiblankRNNTLoss(BIG_BLANKS, sigma=0.05), LABELS + len(BIG_BLANKS) + 1),
+    "tdt": (pathsum.nn.TDTLoss(DURATIONS, sigma=0.05), LABELS + 1 + len(DURATIONS)),
+}
+
+
+def make_batch(size):
+    """Sounds (B×T×LABELS), targets and their lengths. No label comes twice in a target."""
+    targets = torch.rand(size, LABELS).argsort()[:, :MOST_LABELS]
+    lengths = torch.randint(1, MOST_LABELS + 1, (size,))
+    sounds = 0.05 * torch.randn(size, FRAMES, LABELS)
+    for sound, target, length in zip(sounds, targets, lengths, strict=True):
+        sound[torch.randperm(FRAMES - 1)[:length].sort().values, target[:length]] += 1
+    return sounds, targets, lengths
+
+
+class Transducer(torch.nn.Module):
+    def __init__(self, columns):
+        super().__init__()
+        self.encoder = torch.nn.Conv1d(LABELS, HIDDEN, 9, padding=4)
+        self.predictor = torch.nn.Embedding(LABELS + 1, HIDDEN)  # It sees the last label; LABELS is the start.
+        self.output = torch.nn.Linear(HIDDEN, columns)
+
+    def forward(self, sounds, previous):
+        """B×T×N×columns, for B×N previous labels."""
+        encoded = self.encoder(4 * sounds.mT).mT
+        return self.output((encoded[:, :, None] + self.predictor(previous)[:, None]).relu())
+
+
+def choose(loss, row):
+    """The likeliest step from one row of logits: its label or None, and the frames that it passes."""
+    if loss == "tdt":
+        token, frames = int(row[: LABELS + 1].argmax()), DURATIONS[row[LABELS + 1 :].argmax()]
+        return (token, frames) if token < LABELS else (None, max(frames, 1))
+    token = int(row.argmax())
+    return (token, 0) if token < LABELS else (None, (1, *BIG_BLANKS)[len(row) - 1 - token])
+
+
+@torch.no_grad()
+def decode(model, loss, sound):
+    logits = model(sound[None], torch.arange(LABELS + 1)[None])[0]
+    labels, t = [], 0
+    while t < FRAMES and len(labels) < FRAMES:
+        label, frames = choose(loss, logits[t, labels[-1] if labels else LABELS])
+        labels += [] if label is None else [label]
+        t += frames
+    return labels
+
+
+def train(loss, steps=400):
+    """Return the loss at each step, and the share of new utterances that greedy decoding gets right."""
+    torch.manual_seed(0)
+    criterion, columns = LOSSES[loss]
+    model = Transducer(columns)
+    optimiser = torch.optim.Adam(model.parameters(), 0.02)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, steps)
+    history = []
+    for _ in range(steps):
+        sounds, targets, lengths = make_batch(32)
+        logits = model(sounds, torch.nn.functional.pad(targets, (1, 0), value=LABELS))
+        value = criterion(logits, targets, [FRAMES] * len(sounds), lengths)
+        optimiser.zero_grad()
+        value.backward()
+        optimiser.step()
+        schedule.step()
+        history.append(value.item())
+    tests = list(zip(*make_batch(200), strict=True))
+    return history, sum(decode(model, loss, x) == y[:n].tolist() for x, y, n in tests) / len(tests)
+
+
+if __name__ == "__main__":
+    for name in sys.argv[1:] or LOSSES:
+        if name not in LOSSES:
+            sys.exit(f"no loss {name!r}: choose from {', '.join(LOSSES)}")
+        losses, accuracy = train(name)
+        print(f"{name}: the loss fell from {losses[0]:.2f} to {losses[-1]:.2f}; {accuracy:.0%} decoded exactly")

@@ -1,0 +1,135 @@
+"""Log-sum-exp over the last axis of an A×R×N tensor, and its gradient."""
+
+import math
+
+import numpy as np
+from torch import Tensor
+
+from pathsum.kernels.cpu.launch import Array, array, flat, kernel, on_huge_pages, spread, step
+from pathsum.kernels.cpu.memory import gather, load, load_one, load_some, store, store_some
+from pathsum.kernels.cpu.powers import exp2
+from pathsum.kernels.cpu.rows import INF, LOG2_E, NAN, shifted_sum, write_softmax
+from pathsum.kernels.cpu.simd import WIDTH, Lanes, maximum, to_float64, where
+
+NARROW = 16
+"""Rows shorter than this are reduced side by side, one to a lane, as are rows that are not contiguous."""
+SPAN = 1 << 16
+"""Longer rows are cut into parts, which stay in cache and go to several threads."""
+GROUP = 16 * WIDTH
+"""Rows in one piece of work."""
+
+
+@step
+def _side_by_side(x: Array, at: int, stride: int, some: int, offsets: Array, first: int) -> Lanes:
+    """One column of `some` rows."""
+    return load_some(x, at + first, some, 0.0) if stride == 1 else gather(x, at, offsets, first)
+
+
+@step
+def _infinity_or_nan(x: Array, at: int, stride: int, count: int) -> float:
+    """A NaN sum comes from a NaN, or else from +inf."""
+    for i in range(count):
+        if math.isnan(load_one(x, at + i * stride)):
+            return NAN
+    return INF
+
+
+@kernel
+def reduce_kernel(
+    begin: int, end: int, x: Array, strides: tuple[int, int, int], rows: int, count: int, group: int,
+    parts: int, result: Array, norms: Array,
+) -> None:  # fmt: skip
+    """Reduce a range of pieces: each is one part of `group` rows. `result` is parts×A×R, flat."""
+    groups = -(-rows // group)
+    shifts, totals = np.empty(GROUP, norms.dtype), np.empty(GROUP, np.float64)
+    offsets = np.empty(GROUP, np.int64)
+    for piece in range(begin, end):
+        part, a, first = piece % parts, piece // parts // groups, piece // parts % groups * group
+        some, length = min(group, rows - first), min(SPAN, count - part * SPAN)
+        at = a * strides[0] + first * strides[1] + part * SPAN * strides[2]
+        if strides[2] == 1 and length >= NARROW:
+            for r in range(some):
+                shifts[r], totals[r] = shifted_sum(x, at + r * strides[1], length)
+        else:
+            for r in range(-(-some // WIDTH) * WIDTH):
+                offsets[r], shifts[r], totals[r] = min(r, some - 1) * strides[1], -INF, 0.0
+            for i in range(length):
+                for r in range(0, some, WIDTH):
+                    column = _side_by_side(x, at + i * strides[2], strides[1], some - r, offsets, r)
+                    store(shifts, r, maximum(column, load(shifts, r)))
+            for r in range(0, some, WIDTH):
+                store(shifts, r, where(load(shifts, r) > -INF, load(shifts, r), 0.0))
+            for i in range(length):
+                for r in range(0, some, WIDTH):
+                    column = _side_by_side(x, at + i * strides[2], strides[1], some - r, offsets, r)
+                    store(totals, r, load(totals, r) + to_float64(exp2((column - load(shifts, r)) * LOG2_E)))
+        place = part * (len(result) // parts) + a * rows + first
+        for r in range(some):
+            shift, log_total = shifts[r] + 0.0, math.log(totals[r])
+            if math.isnan(log_total):
+                shift, log_total = 0.0, _infinity_or_nan(x, at + r * strides[1], strides[2], length)
+            if len(norms):
+                norms[2 * (place + r)], norms[2 * (place + r) + 1] = shift, log_total * LOG2_E if totals[r] else 0.0
+            shifts[r] = shift + log_total
+        for r in range(0, some, WIDTH):
+            store_some(result, place + r, some - r, load(shifts, r))
+
+
+@kernel
+def softmax_kernel(
+    begin: int, end: int, x: Array, strides: tuple[int, int, int], out: Array, out_strides: tuple[int, int, int],
+    rows: int, count: int, group: int, parts: int, shifts: Array, log_totals: Array, incoming: Array,
+) -> None:  # fmt: skip
+    """Write incoming × softmax for a range of pieces. Either the rows or the columns of both tensors are contiguous."""
+    groups = -(-rows // group)
+    for piece in range(begin, end):
+        part, a, first = piece % parts, piece // parts // groups, piece // parts % groups * group
+        some, length, row = min(group, rows - first), min(SPAN, count - part * SPAN), a * rows + first
+        at = a * strides[0] + first * strides[1] + part * SPAN * strides[2]
+        place = a * out_strides[0] + first * out_strides[1] + part * SPAN * out_strides[2]
+        if strides[2] == 1 and out_strides[2] == 1:
+            for r in range(some):
+                shift, log_total, factor = shifts[row + r], log_totals[row + r], load_one(incoming, row + r)
+                write_softmax(out, place + r * out_strides[1], x, at + r * strides[1], length, shift, log_total, factor)
+            continue
+        for i in range(length):
+            for r in range(0, some, WIDTH):
+                column = load_some(x, at + i * strides[2] + r, some - r, 0.0) - load_some(
+                    shifts, row + r, some - r, 0.0
+                )
+                power = exp2(column * LOG2_E - load_some(log_totals, row + r, some - r, 0.0))
+                factors = load_some(incoming, row + r, some - r, 0.0)
+                store_some(out, place + i * out_strides[2] + r, some - r, power * factors)
+
+
+def _pieces(x: Tensor) -> tuple[int, int, int]:
+    """How many pieces of work there are, the rows in each, and the parts of a row."""
+    batch, rows, count = x.shape
+    group = GROUP if x.stride(2) != 1 else min(max(SPAN // max(count, 1), 1), GROUP)
+    parts = max(-(-count // SPAN), 1)
+    return batch * -(-rows // group) * parts, group, parts
+
+
+def reduce(x: Tensor, result: Tensor, norms: Tensor) -> None:
+    """Fill the A×R `result` and, unless it is empty, A×R×2 `norms`: each row's shift and base-2 log of its sum."""
+    batch, rows, count = x.shape
+    pieces, group, parts = _pieces(x)
+    partial = result if parts == 1 else norms.new_empty((parts, batch, rows))
+    kept = array(norms).reshape(-1)[: None if parts == 1 else 0]
+    spread(reduce_kernel, pieces, x.numel(), flat(x), x.stride(), rows, count, group, parts, flat(partial), kept)
+    if parts > 1:
+        reduce(partial.permute(1, 2, 0), result, norms)
+
+
+def softmax(x: Tensor, result: Tensor, norms: Tensor, incoming: Tensor) -> None:
+    """Fill A×R×N `result`, which has contiguous rows or columns, with contiguous A×R `incoming` times the softmax."""
+    if not any(x.stride(axis) == result.stride(axis) == 1 for axis in (1, 2)):
+        packed = x.new_empty(x.shape).copy_(x)
+        softmax(packed, packed, norms, incoming)
+        result.copy_(packed)
+        return
+    pieces, group, parts = _pieces(x)
+    spread(
+        softmax_kernel, pieces, x.numel(), flat(x), x.stride(), flat(on_huge_pages(result)), result.stride(),
+        *x.shape[1:], group, parts, *(flat(norms[..., i].contiguous()) for i in (0, 1)), flat(incoming),
+    )  # fmt: skip

@@ -1,0 +1,74 @@
+"""Checking a transducer call, for the losses and for alignment alike."""
+
+import math
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from pathsum import arguments, kernels
+from pathsum.arguments import Ready, Transcripts, WholeNumbers
+from pathsum.kernels.buffers import TransducerState
+from pathsum.kernels.steps import Transducer
+
+LONGEST_DURATION = 64
+MOST_DURATIONS = 16
+
+
+def as_durations(name: str, values: Sequence[int] | Tensor, least: int) -> tuple[int, ...]:
+    if not hasattr(values, "__iter__"):
+        raise TypeError(f"{name} must be a list of whole numbers, not {values!r}")
+    durations = tuple(arguments.whole_number(f"{name}[{i}]", value) for i, value in enumerate(values))
+    for i, duration in enumerate(durations):
+        if not least <= duration <= LONGEST_DURATION:
+            raise ValueError(f"{name}[{i}] is {duration}, but must be from {least} to {LONGEST_DURATION}")
+        if duration in durations[:i]:
+            raise ValueError(f"{name} holds {duration} twice")
+    if len(durations) > MOST_DURATIONS:
+        raise ValueError(f"{name} has {len(durations)} entries, but may have at most {MOST_DURATIONS}")
+    return durations
+
+
+def as_amount(name: str, value: float, least: float = 0.0) -> float:
+    try:
+        amount = float(value)
+    except (TypeError, ValueError):
+        raise TypeError(f"{name} must be a number, not {value!r}") from None
+    if not (least <= amount < math.inf and amount > -math.inf):
+        raise ValueError(f"{name} is {value}, but must be finite{', and 0 or more' if least == 0 else ''}")
+    return amount
+
+
+def pose(
+    logits: Tensor, targets: WholeNumbers, logit_lengths: WholeNumbers, target_lengths: WholeNumbers,
+    model: Transducer, validate: bool,
+) -> tuple[Tensor, Ready, Transducer]:  # fmt: skip
+    """Check shapes and types; return the logits within reach, the transcripts, and the model with its true blank."""
+    arguments.check_scores("logits", logits, (4,), "B×T×(U+1)×V")
+    scores = kernels.within_reach(logits)
+    batch, _, nodes, columns = scores.shape
+    if nodes == 0:
+        raise ValueError(f"logits must be B×T×(U+1)×V, with U+1 at least 1, but has shape {tuple(scores.shape)}")
+    if model.durations and columns <= len(model.durations):
+        raise ValueError(
+            f"logits has {columns} columns, which leaves no tokens beside {len(model.durations)} durations"
+        )
+    blank = arguments.blank_index(model.blank, columns - len(model.durations))
+    if blank < len(model.big_blanks):
+        raise ValueError(f"blank is {blank}, which leaves no room below it for {len(model.big_blanks)} big blanks")
+    given = Transcripts(
+        arguments.as_padded_targets(targets, batch),
+        arguments.as_lengths("logit_lengths", logit_lengths, batch),
+        arguments.as_lengths("target_lengths", target_lengths, batch),
+        "logit_lengths",
+    )
+    return scores, given.on(scores.device, arguments.may_sync(scores, validate)), Transducer(blank, *model[1:])
+
+
+def weigh(logits: Tensor, transcripts: Ready, state: TransducerState, model: Transducer, share: float) -> None:
+    """Check the transcripts if that is due, and fill the state's arcs with weights."""
+    stages = kernels.load("transducer", logits.device)
+    stages.prepare(logits, *transcripts[:3], state, model, share)
+    _, max_frames, nodes, columns = logits.shape
+    blanks = range(model.blank - len(model.big_blanks), model.blank + 1)
+    transcripts.explain(state.scales, max_frames, columns - len(model.durations), blanks, nodes - 1)
+    stages.weigh(logits, transcripts.targets, state, model)
