@@ -16,7 +16,7 @@ import torch
 from benchmarks import tables
 from benchmarks.measure import Meter
 
-JOBS = ["ctc", "align", "transducer", "logsumexp"]
+JOBS = ["ctc", "align", "transducer", "logsumexp", "topk", "beam", "generate"]
 FIRST_CALL = """
 import time, torch
 from benchmarks import {job}
@@ -55,20 +55,21 @@ def run_job(name, device, cases):
             if row := job.run(meter, case):
                 rows.append(row | {"threads": threads})
     packages = ["pathsum", "torch", "torchaudio", "triton" if device.type == "cuda" else "numba"]
+    packages += ["transformers"] * (name == "generate")
     return {
         "version": 1,
         "device": device.type,
         "hardware": hardware(device),
         "versions": {package: str(sys.modules[package].__version__) for package in packages if package in sys.modules},
         "shape": job.SHAPE,
-        "first_call_seconds": first_call_seconds(name, device),
+        "first_call_seconds": first_call_seconds(name, device) if hasattr(job, "first_call") and not cases else None,
         "rows": rows,
     }
 
 
 def main():
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
-    parser.add_argument("job", nargs="?", choices=JOBS, help="all of them by default")
+    parser.add_argument("jobs", metavar="job", nargs="*", help=f"any of {', '.join(JOBS)}; all by default")
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--case", action="append", help="run only this case of the job, and save nothing")
     parser.add_argument("--output", type=Path, default=tables.RESULTS, help="the folder for the results")
@@ -80,8 +81,12 @@ def main():
         return
     if options.device == "cuda" and not torch.cuda.is_available():
         parser.error("--device cuda: torch sees no GPU")
-    for name in [options.job] if options.job else JOBS:
+    if unknown := set(options.jobs) - set(JOBS):
+        parser.error(f"there is no job {unknown.pop()!r}: choose from {', '.join(JOBS)}")
+    for name in options.jobs or JOBS:
         run = run_job(name, torch.device(options.device), options.case)
+        if not run["rows"]:
+            continue
         print(f"## {name}\n\n{tables.table(run)}\n", flush=True)
         if not options.case:
             options.output.mkdir(parents=True, exist_ok=True)

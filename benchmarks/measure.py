@@ -108,7 +108,12 @@ class Meter:
         results = {name: self.measure(call) | {"error": (errors or {}).get(name)} for name, call in calls.items()}
         for peer in list(results)[1:]:
             del results[peer]["kernels"]
-        return {"case": case, "shape": shape, "floor_seconds": floor_bytes / self.bytes_per_second, "results": results}
+        return {
+            "case": case,
+            "shape": shape,
+            "floor_seconds": floor_bytes and floor_bytes / self.bytes_per_second,
+            "results": results,
+        }
 
 
 def _resident_peak():

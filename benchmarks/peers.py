@@ -21,6 +21,10 @@ def torchaudio_functional():
     return _optional("torchaudio.functional", "torchaudio", "install the one of torch's version")
 
 
+def transformers():
+    return _optional("transformers", "transformers", 'run pip install ".[speech]"')
+
+
 def nemo_transducers():
     # numba-cuda asks for a name that numpy 2.5 dropped.
     vars(np).setdefault("row_stack", np.vstack)

@@ -7,6 +7,7 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 RESULTS = ROOT / "benchmarks" / "results"
 PAGES = [ROOT / "README.md", ROOT / "docs" / "performance.md"]
+CLOCKS = {"cuda": {"GPU": "gpu_seconds", "wall": "wall_seconds"}, "cpu": {"time": "wall_seconds"}}
 HEADLINES = {
     "CTC loss, characters": ("ctc", "char"),
     "CTC loss, 1,024 subwords": ("ctc", "bpe"),
@@ -15,6 +16,8 @@ HEADLINES = {
     "Alignment, 64 × 10 s": ("align", "64 × 10 s"),
     "Alignment, 5 minutes": ("align", "5 min"),
     "Alignment, 1 hour": ("align", "1 hour"),
+    "Top-8 of 64 × 128,000": ("topk", "small batch"),
+    "Beam step, 128 × 5 × 256,000": ("beam", "large"),
 }
 
 
@@ -42,38 +45,33 @@ def _against_fastest(row, clock):
     return _time(ours[0]), min(peers)[1], f"{_digits(min(peers)[0] / ours[0])}×"
 
 
+def _cells(run, row, name):
+    """One line of a table by column. None is a figure that this line lacks."""
+    result, ours = row["results"][name], row["results"]["pathsum"]
+    case = f"{row['case']} ({', '.join(map(str, row['shape']))})"
+    case += f", {row['threads']} thread{'s' * (row['threads'] > 1)}" if run["device"] == "cpu" else ""
+    cells = {f"case ({run['shape']})": case if result is ours else "", "": f"**{name}**" if result is ours else name}
+    for title, clock in CLOCKS[run["device"]].items():
+        comparable = result is not ours and result[clock] and ours[clock]
+        cells[title] = result[clock] and _time(result[clock])
+        cells[f"{title} ÷ ours"] = f"{_digits(result[clock] / ours[clock])}×" if comparable else None
+    return cells | {
+        "floor": row["floor_seconds"] and _time(row["floor_seconds"]) if result is ours else None,
+        "peak MB": None if result["peak_bytes"] is None else _digits(result["peak_bytes"] / 1e6),
+        "error": None if result["error"] is None else f"{result['error']:.1e}",
+        "search": f"{result['search_share']:.0%}" if "search_share" in result else None,
+    }
+
+
 def table(run):
     """One job on one device."""
-    clocks = (
-        {"GPU time": "gpu_seconds", "wall": "wall_seconds"} if run["device"] == "cuda" else {"time": "wall_seconds"}
-    )
-    has_errors = any(result["error"] is not None for row in run["rows"] for result in row["results"].values())
-    header = [
-        f"case ({run['shape']})",
-        "",
-        *(name for clock in clocks for name in (clock, "÷ ours")),
-        "floor",
-        "peak MB",
-    ]
-    lines = []
-    for row in run["rows"]:
-        ours = row["results"]["pathsum"]
-        case = f"{row['case']} ({', '.join(map(str, row['shape']))})"
-        case += f", {row['threads']} thread{'s' * (row['threads'] > 1)}" if run["device"] == "cpu" else ""
-        for name, result in row["results"].items():
-            line = [case, f"**{name}**"] if result is ours else ["", name]
-            for clock in clocks.values():
-                comparable = result is not ours and result[clock] and ours[clock]
-                line += [_time(result[clock]), f"{_digits(result[clock] / ours[clock])}×" if comparable else ""]
-            line.append(_time(row["floor_seconds"]) if result is ours else "")
-            line.append("–" if result["peak_bytes"] is None else _digits(result["peak_bytes"] / 1e6))
-            lines.append(line + [f"{result['error']:.1e}" if result["error"] is not None else "–"] * has_errors)
-    versions = ", ".join(f"{name} {version}" for name, version in run["versions"].items())
-    cold, warm = map(_time, run["first_call_seconds"])
-    return (
-        f"{_markdown(header + ['error'] * has_errors, lines)}\n\n"
-        f"{run['hardware']}; {versions}. First call: {cold} with a cold compile cache, {warm} with a warm one."
-    )
+    lines = [_cells(run, row, name) for row in run["rows"] for name in row["results"]]
+    header = [title for title in lines[0] if any(line[title] for line in lines)]
+    caption = f"{run['hardware']}; {', '.join(f'{name} {version}' for name, version in run['versions'].items())}."
+    if run["first_call_seconds"]:
+        cold, warm = map(_time, run["first_call_seconds"])
+        caption += f" First call: {cold} with a cold compile cache, {warm} with a warm one."
+    return f"{_markdown(header, [[line[title] or '' for title in header] for line in lines])}\n\n{caption}"
 
 
 def _saved(name):

@@ -26,7 +26,7 @@ def make_batch(size):
     lengths = torch.randint(1, MOST_LABELS + 1, (size,))
     sounds = 0.05 * torch.randn(size, FRAMES, LABELS)
     for sound, target, length in zip(sounds, targets, lengths, strict=True):
-        sound[torch.randperm(FRAMES - 1)[:length].sort().values, target[:length]] += 1
+        sound[torch.randperm(FRAMES - 4)[:length].sort().values, target[:length]] += 1
     return sounds, targets, lengths
 
 

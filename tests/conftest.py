@@ -14,6 +14,8 @@ HAS_CARD = torch.cuda.is_available()
 HAS_TRITON = importlib.util.find_spec("triton") is not None
 if not HAS_CARD:
     os.environ["TRITON_INTERPRET"] = "1"
+if "PYTEST_XDIST_WORKER" in os.environ:  # The workers fill the cores; more threads would only spin.
+    torch.set_num_threads(1)
 
 
 @pytest.fixture(autouse=True)
@@ -26,7 +28,7 @@ def _seeded_with_poisoned_scratch():
 @pytest.fixture(scope="session")
 def _quick_interpreter():
     """The interpreter sets up the language again for every call of a helper. Once a launch is enough."""
-    from triton.runtime.interpreter import InterpretedFunction
+    from triton.runtime.interpreter import InterpretedFunction, ReduceOps
 
     ready, run, call = set(), InterpretedFunction.run, InterpretedFunction.__call__
 
@@ -41,7 +43,12 @@ def _quick_interpreter():
         ready.add(self.fn.__module__)
         return call(self, *arguments, **options)
 
-    InterpretedFunction.run, InterpretedFunction.__call__ = launch, helper
+    def reduce(self, inputs):
+        """Only `keys.higher` is a reduction of our own. Element by element it would take minutes."""
+        assert self.combine_fn.__name__ == "higher"
+        return self.min_max(inputs[0], np.max)
+
+    InterpretedFunction.run, InterpretedFunction.__call__, ReduceOps.generic_reduce = launch, helper, reduce
 
 
 @pytest.fixture(params=["numba", "triton"])

@@ -1,16 +1,22 @@
 """Fast, exact sums and maxima over paths, for PyTorch."""
 
-from pathsum import nn
+from pathsum import nn, search
 from pathsum.align.forced import forced_align
 from pathsum.align.spans import TokenSpan, merge_tokens
 from pathsum.align.transducer import rnnt_align
 from pathsum.losses.ctc import ctc_loss, ctc_occupancy
 from pathsum.losses.transducer import multiblank_rnnt_loss, rnnt_loss, tdt_loss
+from pathsum.search.beam import Hypothesis, beam_search
 from pathsum.search.logsumexp import logsumexp
+from pathsum.search.step import beam_step
+from pathsum.search.topk import topk
 
 __version__ = "0.1.0"
 __all__ = [
+    "Hypothesis",
     "TokenSpan",
+    "beam_search",
+    "beam_step",
     "ctc_loss",
     "ctc_occupancy",
     "forced_align",
@@ -20,5 +26,7 @@ __all__ = [
     "nn",
     "rnnt_align",
     "rnnt_loss",
+    "search",
     "tdt_loss",
+    "topk",
 ]

@@ -50,6 +50,16 @@ def whole_number(name: str, value: Any) -> int:
         raise TypeError(f"{name} must be a whole number, not {value!r}") from None
 
 
+def as_amount(name: str, value: float, least: float = 0.0) -> float:
+    try:
+        amount = float(value)
+    except (TypeError, ValueError):
+        raise TypeError(f"{name} must be a number, not {value!r}") from None
+    if not (least <= amount < math.inf and amount > -math.inf):
+        raise ValueError(f"{name} is {value}, but must be finite{', and 0 or more' if least == 0 else ''}")
+    return amount
+
+
 def axis(dim: int, dimensions: int) -> int:
     dim = whole_number("dim", dim)
     if not -dimensions <= dim < dimensions:

@@ -1,6 +1,5 @@
 """Checking a transducer call, for the losses and for alignment alike."""
 
-import math
 from collections.abc import Sequence
 
 from torch import Tensor
@@ -26,16 +25,6 @@ def as_durations(name: str, values: Sequence[int] | Tensor, least: int) -> tuple
     if len(durations) > MOST_DURATIONS:
         raise ValueError(f"{name} has {len(durations)} entries, but may have at most {MOST_DURATIONS}")
     return durations
-
-
-def as_amount(name: str, value: float, least: float = 0.0) -> float:
-    try:
-        amount = float(value)
-    except (TypeError, ValueError):
-        raise TypeError(f"{name} must be a number, not {value!r}") from None
-    if not (least <= amount < math.inf and amount > -math.inf):
-        raise ValueError(f"{name} is {value}, but must be finite{', and 0 or more' if least == 0 else ''}")
-    return amount
 
 
 def pose(

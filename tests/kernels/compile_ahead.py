@@ -33,7 +33,7 @@ def compile_launch(kernel, warps, arguments):
     return kernel.jit.run(*arguments, grid=(1,), warmup=True, num_warps=warps, num_stages=1)
 
 
-def calls():
+def loss_calls():
     for dtype, vocabulary, labels, from_logits in [
         (torch.float32, 32, 200, True),
         (torch.bfloat16, 5001, 1500, True),
@@ -54,6 +54,13 @@ def calls():
             variant(*call, [0, 1, 3] if from_logits else [4], validate=False).backward()
 
 
+def search_calls():
+    for dtype, columns, largest in [(torch.float32, 20, True), (torch.int8, 1000, False), (torch.bfloat16, 9001, True)]:
+        pathsum.topk(torch.zeros(2, columns, dtype=dtype), 8, largest=largest)
+    for dtype, bias in [(torch.float16, None), (torch.float64, torch.zeros(5000))]:
+        pathsum.beam_step(torch.zeros(2, 4, 5000, dtype=dtype), torch.zeros(2, 4), 8, bias=bias)
+
+
 def main(name):
     modules = [importlib.import_module(found.name) for found in pkgutil.iter_modules(gpu.__path__, gpu.__name__ + ".")]
     waiting = {value for module in modules for value in vars(module).values() if isinstance(value, Kernel)}
@@ -64,7 +71,8 @@ def main(name):
 
     Kernel.__call__, pathsum.kernels.backend = launch, lambda device: "gpu"
     pretend_card(name)
-    calls()
+    loss_calls()
+    search_calls()
     assert not waiting, f"no call launches {[kernel.jit.__name__ for kernel in waiting]}"
 
 

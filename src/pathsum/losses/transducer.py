@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from pathsum import arguments, kernels, transducers
-from pathsum.arguments import WholeNumbers
+from pathsum.arguments import WholeNumbers, as_amount
 from pathsum.kernels.steps import Transducer
 from pathsum.losses import transducer_autograd
 from pathsum.losses.transducer_autograd import Options
-from pathsum.transducers import as_amount, as_durations
+from pathsum.transducers import as_durations
 
 
 def _loss(

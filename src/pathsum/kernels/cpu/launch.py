@@ -53,12 +53,14 @@ def whole_numbers(tensor: Tensor) -> Array:
     return tensor.numpy().astype(np.int64, copy=False)
 
 
-def flat(tensor: Tensor) -> Array:
+def spanned(tensor: Tensor) -> Tensor:
     """The memory that a tensor spans. With strides beside it, one compiled kernel serves every layout."""
-    if tensor.is_contiguous():
-        return array(tensor).reshape(-1)
     extent = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return array(tensor.as_strided((extent,), (1,)))
+    return tensor.as_strided((extent,), (1,))
+
+
+def flat(tensor: Tensor) -> Array:
+    return array(tensor).reshape(-1) if tensor.is_contiguous() else array(spanned(tensor))
 
 
 def rows_of(tensor: Tensor) -> tuple[Array, tuple[int, ...]]:

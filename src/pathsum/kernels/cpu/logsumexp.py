@@ -8,13 +8,15 @@ from torch import Tensor
 from pathsum.kernels.cpu.launch import Array, array, flat, kernel, on_huge_pages, spread, step
 from pathsum.kernels.cpu.memory import gather, load, load_one, load_some, store, store_some
 from pathsum.kernels.cpu.powers import exp2
-from pathsum.kernels.cpu.rows import INF, LOG2_E, NAN, shifted_sum, write_softmax
+from pathsum.kernels.cpu.rows import INF, LN_2, LOG2_E, NAN, log2, shift_of, sum_of_powers, write_softmax
 from pathsum.kernels.cpu.simd import WIDTH, Lanes, maximum, to_float64, where
 
 NARROW = 16
 """Rows shorter than this are reduced side by side, one to a lane, as are rows that are not contiguous."""
 SPAN = 1 << 16
 """Longer rows are cut into parts, which stay in cache and go to several threads."""
+CACHED = 4096
+"""Elements that stay in the first cache between the pass for maxima and that for sums."""
 GROUP = 16 * WIDTH
 """Rows in one piece of work."""
 
@@ -49,7 +51,9 @@ def reduce_kernel(
         at = a * strides[0] + first * strides[1] + part * SPAN * strides[2]
         if strides[2] == 1 and length >= NARROW:
             for r in range(some):
-                shifts[r], totals[r] = shifted_sum(x, at + r * strides[1], length)
+                shifts[r] = shift_of(x, at + r * strides[1], length)
+            for r in range(some):
+                totals[r] = sum_of_powers(x, at + r * strides[1], length, shifts[r], 1.0)
         else:
             for r in range(-(-some // WIDTH) * WIDTH):
                 offsets[r], shifts[r], totals[r] = min(r, some - 1) * strides[1], -INF, 0.0
@@ -64,13 +68,15 @@ def reduce_kernel(
                     column = _side_by_side(x, at + i * strides[2], strides[1], some - r, offsets, r)
                     store(totals, r, load(totals, r) + to_float64(exp2((column - load(shifts, r)) * LOG2_E)))
         place = part * (len(result) // parts) + a * rows + first
+        for r in range(0, some, WIDTH):
+            store(totals, r, log2(load(totals, r)))
         for r in range(some):
-            shift, log_total = shifts[r] + 0.0, math.log(totals[r])
+            shift, log_total = shifts[r] + 0.0, totals[r]
             if math.isnan(log_total):
                 shift, log_total = 0.0, _infinity_or_nan(x, at + r * strides[1], strides[2], length)
             if len(norms):
-                norms[2 * (place + r)], norms[2 * (place + r) + 1] = shift, log_total * LOG2_E if totals[r] else 0.0
-            shifts[r] = shift + log_total
+                norms[2 * (place + r)], norms[2 * (place + r) + 1] = shift, 0.0 if log_total == -INF else log_total
+            shifts[r] = shift + log_total * LN_2
         for r in range(0, some, WIDTH):
             store_some(result, place + r, some - r, load(shifts, r))
 
@@ -105,7 +111,7 @@ def softmax_kernel(
 def _pieces(x: Tensor) -> tuple[int, int, int]:
     """How many pieces of work there are, the rows in each, and the parts of a row."""
     batch, rows, count = x.shape
-    group = GROUP if x.stride(2) != 1 else min(max(SPAN // max(count, 1), 1), GROUP)
+    group = GROUP if x.stride(2) != 1 else min(max(CACHED // max(count, 1), 1), GROUP)
     parts = max(-(-count // SPAN), 1)
     return batch * -(-rows // group) * parts, group, parts
 

@@ -7,9 +7,13 @@ from typing import Any
 
 from llvmlite import binding, ir
 from numba import types
+from numba.core import cgutils
 from numba.extending import intrinsic
 
 from pathsum.kernels.cpu.simd import I32, WIDTH, Vector, as_vector, broadcast, call, constant, suffix
+
+AHEAD = 1024
+"""How many elements ahead a streaming read prefetches."""
 
 F32 = ir.FloatType()
 _WORDS, _FLOATS, _SHORTS = (ir.VectorType(element, WIDTH) for element in (I32, F32, ir.IntType(16)))
@@ -110,6 +114,26 @@ def load_some(_: Any, array: Any, at: Any, count: Any, fill: Any) -> Any:
 
 
 @intrinsic
+def load_bits(_: Any, array: Any, at: Any, count: Any) -> Any:
+    """Read `count` whole numbers, at most WIDTH, into lanes of 32 bits or more. Here int16 means int16."""
+    width = max(array.dtype.bitwidth, 32)
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        pointer, stored = _vector_address(context, builder, signature, values)
+        slot = cgutils.alloca_once(builder, stored)
+        with builder.if_else(builder.icmp_signed(">=", values[2], values[2].type(WIDTH)), likely=True) as (whole, part):
+            with whole:
+                builder.store(builder.load(pointer, align=1), slot)
+            with part:
+                mask, zeros = _first_lanes(builder, values[2]), ir.Constant(stored, None)
+                builder.store(call(builder, _masked("load", stored), stored, pointer, I32(1), mask, zeros), slot)
+        widen = builder.sext if array.dtype.signed else builder.zext
+        return widen(builder.load(slot), ir.VectorType(ir.IntType(width), WIDTH))
+
+    return Vector(types.Integer.from_bitwidth(width))(array, at, types.int64), generate
+
+
+@intrinsic
 def load_one(_: Any, array: Any, at: Any) -> Any:
     """One element, as a scalar."""
 
@@ -118,6 +142,25 @@ def load_one(_: Any, array: Any, at: Any) -> Any:
         return builder.extract_element(_widen(builder, stored, array.dtype), I32(0))
 
     return _vector_of(array).dtype(array, at), generate
+
+
+@intrinsic
+def prefetch(_: Any, array: Any, at: Any) -> Any:
+    """Start fetching a cache line. It may lie outside the array: a prefetch never faults."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        pointer = builder.bitcast(_address(context, builder, signature, values), cgutils.voidptr_t)
+        call(
+            builder,
+            f"llvm.prefetch.p0{'' if _OPAQUE_POINTERS else 'i8'}",
+            ir.VoidType(),
+            pointer,
+            I32(0),
+            I32(2),
+            I32(1),
+        )
+
+    return types.void(array, at), generate
 
 
 @intrinsic

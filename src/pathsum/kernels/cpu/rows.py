@@ -3,9 +3,9 @@
 import math
 
 from pathsum.kernels.cpu.launch import Array, step
-from pathsum.kernels.cpu.memory import load, load_some, store, store_some
-from pathsum.kernels.cpu.powers import exp2
-from pathsum.kernels.cpu.simd import WIDTH, Lanes, fma, max_of, maximum, splat, sum_of, to_float64
+from pathsum.kernels.cpu.memory import AHEAD, load, load_some, prefetch, store, store_some
+from pathsum.kernels.cpu.powers import exp2, exp2_whole, exponent_of
+from pathsum.kernels.cpu.simd import WIDTH, Lanes, fma, max_of, maximum, splat, sum_of, where
 
 LOG2_E = 1 / math.log(2)
 LN_2 = math.log(2)
@@ -16,22 +16,40 @@ RUN = 32 * WIDTH
 
 
 @step
-def shifted_sum(scores: Array, at: int, count: int) -> tuple[float, float]:
-    """A row's maximum (0 for a row of −inf) and Σ exp(x − maximum), which is NaN if the row holds +inf."""
+def log2(x: Lanes) -> Lanes:
+    """For float64 lanes that are 0, NaN or normal: the exponent, and the series of artanh for the rest."""
+    exponent = exponent_of(x * math.sqrt(2))
+    near_one = x * exp2_whole(0.0 - exponent)
+    ratio = (near_one - 1.0) / (near_one + 1.0)
+    series = splat(1 / 21, x)
+    for odd in range(19, 0, -2):
+        series = fma(series, ratio * ratio, 1 / odd)
+    return where(x == 0.0, -INF, fma(series * ratio, 2 * LOG2_E, exponent))
+
+
+@step
+def shift_of(scores: Array, at: int, count: int) -> float:
+    """A row's maximum, or 0 for a row of −inf."""
     whole = count - count % WIDTH
-    tail = load_some(scores, at + whole, count - whole, -INF)
-    peaks = tail
+    peaks = load_some(scores, at + whole, count - whole, -INF) if whole < count or not count else load(scores, at)
     for i in range(0, whole, WIDTH):
         peaks = maximum(load(scores, at + i), peaks)
     peak = max_of(peaks)
-    shift = 0.0 if peak == -INF else peak
-    sums = to_float64(exp2((tail - shift) * LOG2_E))
-    for first in range(0, whole, RUN):
-        run = splat(0.0, tail)
+    return 0.0 if peak == -INF else peak
+
+
+@step
+def sum_of_powers(scores: Array, at: int, count: int, shift: float, scale: float) -> float:
+    """Σ exp((x − shift) × scale) over a row. It is NaN if the row holds NaN, or the shift is +inf."""
+    whole, factor = count - count % WIDTH, scale * LOG2_E
+    zeros, total = splat(0.0, load_some(scores, at, 0, 0.0)), 0.0
+    run = exp2((load_some(scores, at + whole, count - whole, -INF) - shift) * factor) if whole < count else zeros
+    for first in range(0, max(whole, 1), RUN):
         for i in range(first, min(first + RUN, whole), WIDTH):
-            run += exp2((load(scores, at + i) - shift) * LOG2_E)
-        sums += to_float64(run)
-    return shift, sum_of(sums)
+            prefetch(scores, at + max(count, AHEAD) + i)  # Most likely a coming row.
+            run += exp2((load(scores, at + i) - shift) * factor)
+        total, run = total + sum_of(run), zeros
+    return total
 
 
 @step
@@ -41,7 +59,8 @@ def normalisers(scores: Array, at: int, count: int) -> tuple[float, float]:
     The two stay apart so that a large maximum costs no digits. A row of −inf gives (0, 0), which
     leaves its scores at −inf. NaN or +inf anywhere in the row makes the second value NaN.
     """
-    peak, total = shifted_sum(scores, at, count)
+    peak = shift_of(scores, at, count)
+    total = sum_of_powers(scores, at, count, peak, 1.0)
     return peak, 0.0 if total == 0 else math.log(total) * LOG2_E
 
 

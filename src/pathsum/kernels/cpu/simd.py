@@ -115,6 +115,7 @@ _define([operator.truediv], lambda builder, a, b: builder.fdiv(a, b))
 for _name, _symbol in {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "=="}.items():
     _define([getattr(operator, _name)], _comparison(_symbol), MASK)
 _define([operator.and_, operator.iand], lambda builder, a, b: builder.and_(a, b))
+_define([operator.xor], lambda builder, a, b: builder.xor(a, b))
 _define([operator.or_, operator.ior], lambda builder, a, b: builder.or_(a, b))
 
 
@@ -206,6 +207,14 @@ def max_of(_: Any, vector: Any) -> Any:
 def bits_of(_: Any, mask: Any) -> Any:
     """A mask as a number: lane i is bit i."""
     return types.uint16(mask), lambda _, builder, __, values: builder.bitcast(values[0], ir.IntType(WIDTH))
+
+
+@intrinsic
+def as_bits(_: Any, vector: Any) -> Any:
+    """Floats as the whole numbers that have their bits."""
+    width = vector.dtype.bitwidth
+    whole, result = ir.VectorType(ir.IntType(width), WIDTH), Vector(types.Integer.from_bitwidth(width))
+    return result(vector), lambda _, builder, __, values: builder.bitcast(values[0], whole)
 
 
 @intrinsic

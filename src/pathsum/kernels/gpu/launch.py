@@ -32,7 +32,7 @@ class Kernel:
             return
         tensors = arguments[: self.pointers]
         device = tensors[0].get_device()
-        if device >= 0 and device != torch.cuda.current_device():
+        if device >= 0 and device != torch._C._cuda_getDevice():
             with torch.cuda.device(device):
                 return self(programs, warps, *arguments)
         key = (device, warps, *[t.dtype for t in tensors], *arguments[self.first_constant :])
@@ -41,9 +41,11 @@ class Kernel:
             # The interpreter returns None here, and so takes this branch every time.
             self.compiled[key] = self.jit[(programs,)](*arguments, num_warps=warps, num_stages=1)
         else:
-            addresses = [t.data_ptr() for t in tensors]
-            stream = torch._C._cuda_getCurrentRawStream(device)
-            compiled[(programs, 1, 1)](*addresses, *arguments[self.pointers :], stream=stream)
+            # The three Nones leave out Triton's launch hooks and their metadata.
+            compiled.run(
+                programs, 1, 1, torch._C._cuda_getCurrentRawStream(device), compiled.function, compiled.packed_metadata,
+                None, None, None, *map(Tensor.data_ptr, tensors), *arguments[self.pointers :],
+            )  # fmt: skip
 
 
 def ceil_div(count: int, size: int) -> int:

@@ -14,6 +14,12 @@ INF = tl.constexpr(float("inf"))
 
 
 @triton.jit
+def real(number: tl.tensor, REAL: tl.constexpr) -> tl.tensor:
+    """A float argument in the working type. The interpreter would round a bare one to float32."""
+    return (tl.zeros([], tl.float64) + number).to(REAL)
+
+
+@triton.jit
 def block_of(
     starts: tl.tensor, first: tl.tensor, count: tl.tensor, stride: tl.tensor,
     BLOCK: tl.constexpr, ALIGN: tl.constexpr,

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from pathsum.kernels.gpu.launch import Kernel
-from pathsum.kernels.gpu.rows import INF, LOG2_E, block_of, log2_softmax, normalisers
+from pathsum.kernels.gpu.rows import INF, LOG2_E, block_of, log2_softmax, normalisers, real
 from pathsum.kernels.gpu.scaled import ZERO
 from pathsum.kernels.gpu.targets import inspect_utterance
 from pathsum.kernels.gpu.transducer_lattice import SKEW, place_of
@@ -27,13 +27,7 @@ def sizes_kernel(
     )  # fmt: skip
     tl.store(sizes + 2 * b, frames)
     tl.store(sizes + 2 * b + 1, labels)
-    tl.store(scales + b, tl.where(bad, float("nan"), _real(share, tl.float64)))
-
-
-@triton.jit
-def _real(number: tl.tensor, REAL: tl.constexpr) -> tl.tensor:
-    """A float argument in the working type. The interpreter would round a bare one to float32."""
-    return (tl.zeros([], tl.float64) + number).to(REAL)
+    tl.store(scales + b, tl.where(bad, float("nan"), real(share, tl.float64)))
 
 
 @triton.jit
@@ -83,8 +77,8 @@ def weights_kernel(
             WIDE: tl.constexpr = triton.next_power_of_2(DURATIONS)
             length_peak, length_total = normalisers(lengths, live, DURATIONS, stride_v, REAL, WIDE, 0)
             sound &= length_total < INF
-        log_total += _real(sigma, REAL) * LOG2_E
-        delay = _real(delay_penalty, REAL) * (frames - 1 - 2 * t).to(REAL) * (LOG2_E / 2)
+        log_total += real(sigma, REAL) * LOG2_E
+        delay = real(delay_penalty, REAL) * (frames - 1 - 2 * t).to(REAL) * (LOG2_E / 2)
         by_label = _pick(starts + token.to(tl.int64) * stride_v, u < labels, peak, log_total) + delay
         by_blank = _pick(starts + blank.to(tl.int64) * stride_v, live, peak, log_total)
         places = arcs + b * area * len(TABLE) + place_of(t, u, max_frames, len(TABLE))
@@ -134,8 +128,8 @@ def gradient_kernel(
             in_label += occupancies[k]
         elif TABLE[k][2] == 0:
             in_blank += occupancies[k]
-    read = in_all > _real(negligible, REAL)
-    boost, bound = _real(fastemit, REAL) * in_label, _real(clamp, REAL)
+    read = in_all > real(negligible, REAL)
+    boost, bound = real(fastemit, REAL) * in_label, real(clamp, REAL)
     starts = logits + b * stride_b + t.to(tl.int64) * stride_t + u.to(tl.int64) * stride_u
     outs = gradient + b * out_b + t.to(tl.int64) * out_t + u.to(tl.int64) * out_u
     if SOFTMAX:

@@ -1,0 +1,85 @@
+"""Top-k on the GPU: which kernels serve a shape."""
+
+import torch
+from torch import Tensor
+
+from pathsum.kernels.gpu.launch import ceil_div, row_alignment
+from pathsum.kernels.gpu.topk_rows import maxima_kernel, select_kernel, short_kernel, tournament_kernel
+from pathsum.kernels.selecting import RANKED, Plan, key_dtype
+
+SHORT = 128
+TOURNAMENT = 4096
+TOURNAMENT_K = 64
+MAXIMA_TILE = (8192, 4)
+"""The elements of a program that finds groups' maxima, and its warps."""
+
+
+def group_shift(count: int, k: int) -> int:
+    """Groups near √(count / k) balance the two selections. Few sizes are used, so few kernels compile."""
+    ratio = count // k
+    return 0 if ratio < 16 else 3 if ratio < 256 else 6 if ratio < 2**17 else 10
+
+
+def slice_width(group: int, align: int) -> int:
+    return min(max(8 * align, group // 8), group)
+
+
+def select_tile(plan: Plan, rows: int) -> tuple[int, int]:
+    """The keys that a selecting program takes at a time, and its warps."""
+    longest = max(plan.groups, plan.k << plan.shift)
+    if rows > 2048 and longest <= 2048:
+        return 256, 1
+    return (4096, 16) if rows <= 256 and longest > 8192 else (1024, 4)
+
+
+def full_alignment(count: int, x: Tensor) -> int:
+    """`row_alignment` without the steps between 1 and 16 bytes, which would each compile."""
+    align = row_alignment(count, x)
+    return align if align * x.element_size() == 16 else min(align, 1)
+
+
+def _maxima(x: Tensor, scratch: Tensor, shift: int, largest: bool) -> None:
+    rows, count = x.shape
+    (elements, warps), group = MAXIMA_TILE, 1 << shift
+    groups, align = min(elements >> shift, 1024), full_alignment(count, x) if shift else 1
+    parts = ceil_div(count, groups << shift)
+    maxima_kernel(
+        rows * parts, warps, x, scratch, x.stride(0), scratch.stride(0), count, parts,
+        int(largest), groups, group, slice_width(group, align), align,
+    )  # fmt: skip
+
+
+def _by_sorting(x: Tensor, values: Tensor, indices: Tensor, largest: bool) -> None:
+    keys = x.new_empty(x.shape, dtype=key_dtype(x))
+    _maxima(x, keys, 0, largest)
+    indices.copy_(keys.sort(descending=True, stable=True).indices[:, : indices.shape[1]])
+    torch.gather(x, 1, indices, out=values)
+
+
+def topk(x: Tensor, values: Tensor, indices: Tensor, largest: bool) -> Tensor | None:
+    """Fill R×k `values` and `indices` from R contiguous rows. If they are not yet in order, return their keys."""
+    (rows, count), k = x.shape, values.shape[1]
+    if count <= SHORT:
+        block = 8 if count <= 8 else 32 if count <= 32 else SHORT
+        short_kernel(
+            ceil_div(rows, 1024 // block), 4, x, values, indices, x.stride(0), rows, count, k, largest - 1,
+            full_alignment(count, x), 1024 // block, block,
+        )  # fmt: skip
+        return None
+    if count <= TOURNAMENT and k <= TOURNAMENT_K:
+        group, align = 32 if count <= 1024 else TOURNAMENT // 32, full_alignment(count, x)
+        tournament_kernel(
+            rows, 1, x, values, indices, x.stride(0), count, k, int(largest), group, min(4 * align, group), align
+        )
+        return None
+    shift = group_shift(count, k)
+    plan = Plan(ceil_div(count, 1 << shift), shift, k)
+    # One program selects for a whole row. With few rows and a huge k, sorting on the whole card is faster.
+    if 16 * (plan.groups + (k << shift)) > rows * count + 2**21:
+        _by_sorting(x, values, indices, largest)
+        return None
+    scratch = x.new_empty((rows, plan.scratch), dtype=key_dtype(x))
+    _maxima(x, scratch, shift, largest)
+    block, warps = select_tile(plan, rows)
+    select_kernel(rows, warps, x, scratch, values, indices, x.stride(0), plan.scratch, count, *plan, largest - 1, block)
+    return scratch[:, :k] if k > RANKED else None

@@ -1,0 +1,160 @@
+"""Beam search for Hugging Face's `generate`. Everything that leans on transformers' private methods is here."""
+
+import dataclasses
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pathsum.extras import needs_extra
+from pathsum.kernels.selecting import Successors
+from pathsum.search.beams import Beams, Paths
+from pathsum.search.step import beam_step
+
+OLDEST, FIRST_UNKNOWN = (5, 17), (6, 0)
+ABSENT = -1e9
+"""The score that transformers gives to a beam or hypothesis that does not exist."""
+
+
+def _generation() -> Any:
+    with needs_extra("speech"):
+        import transformers
+        from transformers.generation import utils
+    if not OLDEST <= tuple(map(int, transformers.__version__.split(".")[:2])) < FIRST_UNKNOWN:
+        raise RuntimeError(f"hf_beam_search needs transformers from 5.17 and below 6, not {transformers.__version__}")
+    return utils
+
+
+class _Decoder:
+    """A model with its inputs and its cache, one token at a time."""
+
+    def __init__(self, model: Any, config: Any, inputs: dict[str, Any]) -> None:
+        self.model, self.config, self.inputs, self.started = model, config, inputs, False
+
+    @property
+    def cache_name(self) -> str | None:
+        return next((name for name in _generation().ALL_CACHE_NAMES if self.inputs.get(name) is not None), None)
+
+    def run(self, rows: Tensor) -> Any:
+        model = self.model
+        if self.started:
+            fresh = 1 if self.inputs["use_cache"] else None
+            outputs = model(
+                **model.prepare_inputs_for_generation(rows, next_sequence_length=fresh, **self.inputs), return_dict=True
+            )
+        else:
+            outputs = model._prefill(rows, self.config, self.inputs, is_first_iteration=not self.config.is_assistant)
+        self.started = True
+        self.inputs = model._update_model_kwargs_for_generation(outputs, self.inputs, model.config.is_encoder_decoder)
+        return outputs
+
+    def reorder(self, origins: Tensor) -> None:
+        if name := self.cache_name:
+            if hasattr(self.model, "_reorder_cache"):
+                self.inputs[name] = self.model._reorder_cache(self.inputs[name], origins)
+            elif hasattr(self.inputs[name], "reorder_cache"):
+                self.inputs[name].reorder_cache(origins)
+            else:
+                raise ValueError(f"{type(self.model).__name__}'s cache cannot be reordered, which beam search needs")
+
+
+def _asked_for(config: Any, encoder_decoder: bool) -> dict[str, list[Any]]:
+    """An empty list for each field of the result that grows with every step."""
+    prefix = "decoder_" if encoder_decoder else ""
+    wishes = {
+        "scores": config.output_scores,
+        "logits": config.output_logits,
+        f"{prefix}attentions": config.output_attentions,
+        "cross_attentions": config.output_attentions and encoder_decoder,
+        f"{prefix}hidden_states": config.output_hidden_states,
+    }
+    return {name: [] for name, wished in wishes.items() if wished and config.return_dict_in_generate}
+
+
+def _successors(logits: Tensor, beams: Beams, k: int, processors: Any, record: dict[str, list[Any]]) -> Successors:
+    """Processors, and a record of the scores, need the whole log-softmax; otherwise it is never made."""
+    if "logits" in record:
+        record["logits"].append(logits.to(torch.float32, copy=True))
+    whole = bool(processors) or "scores" in record
+    if whole:
+        logits = processors(beams.rows, logits.log_softmax(-1, dtype=torch.float32))
+        record.get("scores", []).append(logits)
+    elif logits.dtype == torch.float64:
+        logits = logits.float()
+    return beam_step(logits.unflatten(0, beams.scores.shape), beams.scores, k, normalize=not whole)
+
+
+def _sequences(paths: Paths, prompts: Tensor, size: int, config: Any) -> dict[str, Tensor]:
+    ends = config._eos_token_tensor
+    filler = -1 if ends is None else int(config._pad_token_tensor or ends[0])
+    longest, count = int(paths.lengths.max()), paths.lengths.shape[1]
+    live = torch.arange(longest, device="cpu") < paths.lengths[..., None]
+    rows = paths.steps.beams[..., :longest] + size * torch.arange(len(live), device="cpu")[:, None, None]
+    tokens, origins, scores = (
+        part.flatten(0, 1).to(prompts.device)
+        for part in (
+            paths.steps.tokens[..., :longest].where(live, filler),
+            rows.where(live, -1).int(),
+            paths.scores.where(paths.lengths > 0, ABSENT),
+        )
+    )
+    sequences = torch.cat([prompts[::size].repeat_interleave(count, 0), tokens], 1)
+    return {"sequences": sequences, "beam_indices": origins} | (
+        {"sequences_scores": scores} if config.output_scores else {}
+    )
+
+
+def _output(decoder: _Decoder, fields: dict[str, Any]) -> Any:
+    config, kind = decoder.config, _generation().GenerateBeamDecoderOnlyOutput
+    if decoder.model.config.is_encoder_decoder:
+        kind, encoded = _generation().GenerateBeamEncoderDecoderOutput, decoder.inputs["encoder_outputs"]
+        fields["encoder_attentions"] = encoded.get("attentions") if config.output_attentions else None
+        fields["encoder_hidden_states"] = encoded.get("hidden_states") if config.output_hidden_states else None
+    if name := decoder.cache_name:
+        renamed = "cache" in [field.name for field in dataclasses.fields(kind)]
+        fields["cache" if renamed else "past_key_values"] = decoder.inputs[name]
+    return kind(**fields)
+
+
+def hf_beam_search(
+    model: Any,
+    input_ids: Tensor,
+    logits_processor: Any,
+    stopping_criteria: Any,
+    generation_config: Any,
+    **model_kwargs: Any,
+) -> Any:
+    """Pass this as `model.generate(..., custom_generate=hf_beam_search)`. It returns what `generate` does.
+
+    Greedy search, sampling and beam sampling go on to transformers' own methods. `generate` does not
+    hand `streamer`, `synced_gpus`, `assistant_model` or `tokenizer` to a hook.
+    """
+    config, generation = generation_config, _generation()
+    mode = config.get_generation_mode()
+    if mode != generation.GenerationMode.BEAM_SEARCH or config.low_memory:
+        method = generation.GENERATION_MODES_MAPPING[mode]
+        if method not in ("_sample", "_beam_search"):
+            raise ValueError(f"{mode.value} needs arguments that never reach a hook: leave custom_generate out")
+        return getattr(model, method)(input_ids, logits_processor, stopping_criteria, config, **model_kwargs)
+
+    size, ends, device = config.num_beams, config._eos_token_tensor, input_ids.device
+    scores = torch.zeros(len(input_ids) // size, size, dtype=torch.float32, device=device)
+    scores[:, 1:] = ABSENT
+    beams = Beams(input_ids, scores, size, config.length_penalty, config.early_stopping is True)
+    k = size * (1 + max(1, 0 if ends is None else len(ends)))
+    decoder, record = _Decoder(model, config, model_kwargs), _asked_for(config, model.config.is_encoder_decoder)
+    hopeful = config.early_stopping == "never" and config.length_penalty > 0
+    while not (beams.history and beams.all_settled()):
+        outputs = decoder.run(beams.rows)
+        for name in record.keys() - {"scores", "logits"}:
+            record[name].append(getattr(outputs, name))
+        successors = _successors(outputs.logits[:, -1].to(device), beams, k, logits_processor, record)
+        del outputs
+        so_far = tuple(record["scores"]) if "scores" in record else None
+        ended = stopping_criteria(beams.extended(*successors[1:])[0], so_far).view(-1, k)
+        horizon = config.max_length - input_ids.shape[1] if hopeful else len(beams.history) + 1
+        decoder.reorder(beams.advance(successors, ended, horizon))
+    fields = _sequences(beams.paths(config.num_return_sequences), input_ids, size, config)
+    if not config.return_dict_in_generate:
+        return fields["sequences"]
+    return _output(decoder, fields | {name: tuple(steps) for name, steps in record.items()})
