@@ -18,7 +18,7 @@ from pathsum.kernels.gpu.selection import select
 from pathsum.kernels.gpu.topk import full_alignment, group_shift, select_tile, slice_width
 from pathsum.kernels.selecting import RANKED, Plan, Successors, key_dtype
 
-MAXIMA_TILE = (4096, 4)
+MAXIMA_TILE = (2048, 1)
 """The logits of a program in the first kernel, and its warps."""
 
 
@@ -167,16 +167,7 @@ def successors(
     )  # fmt: skip
     block, warps = select_tile(plan, batch)
     select_kernel(
-        batch,
-        warps,
-        *pointers,
-        totals,
-        *result,
-        *problem,
-        *totals.stride(),
-        int(bias is not None),
-        *plan,
-        normalize,
-        block,
-    )
+        batch, warps, *pointers, totals, *result, *problem, *totals.stride(), int(bias is not None), *plan,
+        normalize, block,
+    )  # fmt: skip
     return scratch[:, :k] if k > RANKED else None

@@ -14,11 +14,11 @@ ENOUGH_PROGRAMS = 1024
 
 @triton.jit
 def _own_part(
-    rows: tl.tensor, count: tl.tensor, span: tl.tensor, ROWS: tl.constexpr
+    blocks: tl.tensor, parts: tl.tensor, count: tl.tensor, span: tl.tensor, ROWS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
     """This program's place on the first axis, its ROWS rows, its part, and that part's length."""
-    parts, blocks = tl.maximum(tl.cdiv(count, span), 1).to(tl.int32), tl.cdiv(rows, ROWS).to(tl.int32)
-    part, block = (tl.program_id(0) % parts).to(tl.int64), tl.program_id(0) // parts
+    program, blocks, parts = tl.program_id(0).to(tl.uint32), blocks.to(tl.uint32), parts.to(tl.uint32)
+    part, block = (program % parts).to(tl.int64), program // parts
     row = (block % blocks).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     return (block // blocks).to(tl.int64), row, part, tl.minimum(count - part * span, span).to(tl.int32)
 
@@ -27,11 +27,11 @@ def _own_part(
 def reduce_kernel(
     x: tl.tensor, result: tl.tensor, norms: tl.tensor,
     stride_a: tl.int64, stride_r: tl.int64, stride_n: tl.int64,
-    rows: tl.int64, count: tl.int64, span: tl.int64, parts: tl.int32, keep: tl.int32,
+    rows: tl.int64, count: tl.int64, span: tl.int64, blocks: tl.int32, parts: tl.int32, keep: tl.int32,
     ACROSS: tl.constexpr, ALIGN: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program owns `span` columns of ROWS rows. ACROSS says that rows, not columns, are neighbours in memory."""
-    a, row, part, length = _own_part(rows, count, span, ROWS)
+    a, row, part, length = _own_part(blocks, parts, count, span, ROWS)
     starts = x + a * stride_a + part * span * stride_n + (row if ACROSS else row * stride_r)
     peak, total = shifted_sum(starts, row < rows, length, stride_n, norms.dtype.element_ty, BLOCK, ALIGN)
     place = (a * rows + row) * parts + part
@@ -45,11 +45,11 @@ def reduce_kernel(
 def softmax_kernel(
     x: tl.tensor, result: tl.tensor, norms: tl.tensor, incoming: tl.tensor,
     stride_a: tl.int64, stride_r: tl.int64, stride_n: tl.int64, out_a: tl.int64, out_r: tl.int64, out_n: tl.int64,
-    rows: tl.int64, count: tl.int64,
+    rows: tl.int64, count: tl.int64, blocks: tl.int32, parts: tl.int32,
     ACROSS: tl.constexpr, ALIGN: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program owns BLOCK columns of ROWS rows, and writes incoming × softmax."""
-    a, row, part, length = _own_part(rows, count, BLOCK, ROWS)
+    a, row, part, length = _own_part(blocks, parts, count, BLOCK, ROWS)
     live, place = row < rows, a * rows + row
     starts = x + a * stride_a + part * BLOCK * stride_n + (row if ACROSS else row * stride_r)
     pointers, exists = block_of(starts, 0, length, stride_n, BLOCK, ALIGN)
@@ -62,13 +62,15 @@ def softmax_kernel(
     tl.store(pointers, value, live[:, None] & exists)
 
 
-def tile(count: int, element_size: int, across: bool) -> tuple[int, int, int]:
+def tile(count: int, across: bool) -> tuple[int, int, int]:
     """A program's rows, its columns at a time, and its warps."""
     if across:
         block = power_of_two(count, 2, 32)
         return 2048 // block, block, 4
     block = power_of_two(count, 2, 4096)
-    return max(2048 // block, 1), block, 4
+    if block <= 32:  # Two steps over half a row each halve the lanes that exchange its sums.
+        return 512 // max(block // 2, 2), max(block // 2, 2), 1
+    return (1024 // block, block, 1) if block <= 1024 else (1, block, 4)
 
 
 def _is_across(*tensors: Tensor) -> bool:
@@ -79,14 +81,15 @@ def reduce(x: Tensor, result: Tensor, norms: Tensor) -> None:
     """Fill the A×R `result` and, unless it is empty, A×R×2 `norms`: each row's shift and base-2 log of its sum."""
     batch, rows, count = x.shape
     across = _is_across(x)
-    height, block, warps = tile(count, x.element_size(), across)
-    programs = batch * ceil_div(rows, height)
+    height, block, warps = tile(count, across)
+    blocks = ceil_div(rows, height)
+    programs = batch * blocks
     span = max(ceil_div(ceil_div(count, block), ceil_div(ENOUGH_PROGRAMS, max(programs, 1))), 4) * block
     span = min(span, 2**30)
     parts = max(ceil_div(count, span), 1)
     partial = result if parts == 1 else torch.empty((batch, rows, parts), dtype=norms.dtype, device=x.device)
     reduce_kernel(
-        programs * parts, warps, x, partial, norms, *x.stride(), rows, count, span, parts,
+        programs * parts, warps, x, partial, norms, *x.stride(), rows, count, span, blocks, parts,
         int(parts == 1 and norms.numel() > 0), across, row_alignment(count, x), height, block,
     )  # fmt: skip
     if parts > 1:
@@ -97,8 +100,9 @@ def softmax(x: Tensor, result: Tensor, norms: Tensor, incoming: Tensor) -> None:
     """Fill A×R×N `result` with contiguous A×R `incoming` times the softmax."""
     batch, rows, count = x.shape
     across = _is_across(x, result)
-    height, block, warps = tile(count, x.element_size(), across)
+    height, block, warps = tile(count, across)
+    blocks, parts = ceil_div(rows, height), ceil_div(count, block)
     softmax_kernel(
-        batch * ceil_div(rows, height) * ceil_div(count, block), warps, x, result, norms, incoming,
-        *x.stride(), *result.stride(), rows, count, across, row_alignment(count, x, result), height, block,
+        batch * blocks * parts, warps, x, result, norms, incoming, *x.stride(), *result.stride(),
+        rows, count, blocks, parts, across, row_alignment(count, x, result), height, block,
     )  # fmt: skip

@@ -15,6 +15,7 @@ from pathsum.kernels.gpu.keys import lowest
 
 RANKED = tl.constexpr(selecting.RANKED)
 FEW = tl.constexpr(64)
+RUN = tl.constexpr(4)
 
 
 @triton.jit
@@ -80,6 +81,35 @@ def _rank(keys: tl.tensor, places: tl.tensor, count: tl.tensor, k: tl.tensor, wi
 
 
 @triton.jit
+def _survivors(
+    keys_at: tl.constexpr, source: "tuple[Any, ...]", chosen: tl.tensor, shift: tl.tensor, k: tl.tensor,
+    floor: tl.tensor, keys: tl.tensor, places: tl.tensor, LANES: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """List the keys of the k chosen groups that reach the floor, and return their number.
+
+    A lane takes RUN neighbours, so that they share one scan.
+    """
+    candidates, run, count = k << shift, tl.minimum(1 << shift, RUN), k * 0
+    for first in range(0, candidates, run * LANES):
+        i = first + tl.arange(0, LANES) * run
+        start = (tl.load(chosen + (i >> shift), i < candidates, 0).to(tl.int32) << shift) + (i & ((1 << shift) - 1))
+        found: "tuple[tuple[tl.tensor, tl.tensor], ...]" = ()
+        own = tl.zeros([LANES], tl.int32)
+        for j in tl.static_range(RUN):
+            key, exists = keys_at(source, start + j, (i < candidates) & (j < run))
+            found = found + ((key, exists & (key >= floor)),)
+            own += found[j][1].to(tl.int32)
+        slot = count + tl.cumsum(own) - own
+        for j in tl.static_range(RUN):
+            tl.store(keys + slot, found[j][0], found[j][1])
+            tl.store(places + slot, start + j, found[j][1])
+            slot += found[j][1].to(tl.int32)
+        count += tl.sum(own)
+    tl.debug_barrier()
+    return count
+
+
+@triton.jit
 def select(
     keys_at: tl.constexpr, source: "tuple[Any, ...]", scratch: tl.tensor,
     groups: tl.tensor, shift: tl.tensor, k: tl.tensor, BLOCK: tl.constexpr,
@@ -94,17 +124,7 @@ def select(
     keys = winners + k
     places = keys + candidates
     floor = _keep_best(scratch, scratch, groups, k, keys, winners, False, BLOCK)
-    count = k * 0
-    for first in range(0, candidates, BLOCK):
-        i = first + tl.arange(0, BLOCK)
-        place = (tl.load(winners + (i >> shift), i < candidates, 0).to(tl.int32) << shift) + (i & ((1 << shift) - 1))
-        key, exists = keys_at(source, place, i < candidates)
-        survives = exists & (key >= floor)
-        slot = count + tl.cumsum(survives.to(tl.int32)) - 1
-        tl.store(keys + slot, key, survives)
-        tl.store(places + slot, place, survives)
-        count += tl.sum(survives.to(tl.int32))
-    tl.debug_barrier()
+    count = _survivors(keys_at, source, winners, shift, k, floor, keys, places, BLOCK // RUN)
     if (k > RANKED) | (count > k + FEW):
         kept = tl.where(k > RANKED, 0, groups + k)
         _keep_best(

@@ -29,7 +29,9 @@ def select_tile(plan: Plan, rows: int) -> tuple[int, int]:
     longest = max(plan.groups, plan.k << plan.shift)
     if rows > 2048 and longest <= 2048:
         return 256, 1
-    return (4096, 16) if rows <= 256 and longest > 8192 else (1024, 4)
+    if rows > 256:
+        return 512, 4
+    return (4096, 16) if longest > 8192 else (2048, 8)
 
 
 def full_alignment(count: int, x: Tensor) -> int:

@@ -92,8 +92,8 @@ def select_kernel(
     row = tl.program_id(0).to(tl.int64)
     x += row * stride
     winners = select(_keys_at, (x, count, flip), scratch + row * pitch, groups, shift, k, BLOCK)
-    for first in range(0, k, 128):
-        i = first + tl.arange(0, 128)
+    for first in range(0, k, BLOCK // 4):
+        i = first + tl.arange(0, BLOCK // 4)
         place = tl.load(winners + i, i < k, 0)
         tl.store(indices + row * k + i, place, i < k)
         tl.store(values + row * k + i, tl.load(x + place, i < k), i < k)

@@ -16,15 +16,17 @@ MOST_LANES = 512
 OCCUPANCY_ROWS = 32
 
 
-def weights_tile(vocabulary: int, element_size: int) -> tuple[int, int, int]:
-    """A program's nodes, its tokens at a time, and its warps."""
-    block = power_of_two(vocabulary, 32, 4096)
-    return max(2048 // block, 1), block, 4
+def weights_tile(vocabulary: int) -> tuple[int, int, int]:
+    """A program's nodes, its tokens at a time, and its warps. One warp reduces without barriers."""
+    block = power_of_two(vocabulary, 32, 2048)
+    return min(2048 // block, 16), block, 1
 
 
 def gradient_tile(vocabulary: int, element_size: int) -> tuple[int, int, int]:
-    block = power_of_two(vocabulary, 32, 4096)
-    return max(2048 // block, 1), block, 4
+    if vocabulary > 1024:
+        return (4, 1024, 4) if element_size == 2 else (1, 2048, 1)
+    block = power_of_two(vocabulary, 32, 1024)
+    return min((2048 if element_size == 2 else 1024) // block, 32), block, 1
 
 
 @functools.cache
@@ -66,7 +68,7 @@ def weigh(logits: Tensor, targets: Tensor, state: TransducerState, model: Transd
     """Fill a prepared state's norms, and its arcs with weights."""
     batch, max_frames, nodes, columns = logits.shape
     vocabulary = columns - len(model.durations)
-    rows, block, warps = weights_tile(vocabulary if model.softmax else 0, logits.element_size())
+    rows, block, warps = weights_tile(vocabulary if model.softmax else 0)
     weights_kernel(
         batch * max_frames * ceil_div(nodes, rows), warps, logits, targets, *state, *logits.stride(),
         *_problem(logits, targets, state, model), model.sigma, model.delay_penalty,
