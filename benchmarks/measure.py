@@ -13,7 +13,8 @@ from typing import NamedTuple
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-SECONDS_PER_CALLEE = 1.0
+TURNS, SECONDS_PER_TURN = 5, 0.15
+"""The sides take turns, so that a slow spell of the machine falls on all of them."""
 SLOW_SECONDS = 3.0
 """A call this slow is timed once: its warm-up is lost in it."""
 
@@ -36,7 +37,7 @@ class Meter:
             self.cache_flusher = torch.zeros(64 << 20, dtype=torch.int32, device=device)
         source = torch.randn(128 << 20, device=device)
         target = source.clone()
-        copy = self.measure(lambda: torch.neg(source, out=target))
+        copy = self.measure({"copy": lambda: torch.neg(source, out=target)})["copy"]
         self.bytes_per_second = 2 * source.nbytes / (copy["gpu_seconds"] or copy["wall_seconds"])
 
     def _flush(self):
@@ -83,15 +84,24 @@ class Meter:
         before = _resident_peak()
         return self._wall_seconds(call), _resident_peak() - before
 
-    def measure(self, call):
-        """Medians for a call that has been made before."""
-        first, peak = self._with_peak(call)
-        wall = first
-        if first < SLOW_SECONDS:
-            samples, end = [], time.perf_counter() + SECONDS_PER_CALLEE
-            while len(samples) < 3 or (len(samples) < 300 and time.perf_counter() < end):
-                samples.append(self._wall_seconds(call))
-            wall = statistics.median(samples)
+    def _turn(self, call):
+        samples, end = [], time.perf_counter() + SECONDS_PER_TURN
+        while not samples or (len(samples) < 100 and time.perf_counter() < end):
+            samples.append(self._wall_seconds(call))
+        return samples
+
+    def measure(self, calls):
+        """Medians, by name, for calls that have been made before."""
+        firsts = {name: self._with_peak(call) for name, call in calls.items()}
+        samples = {name: [] for name in calls if firsts[name][0] < SLOW_SECONDS}
+        for name in list(samples) * TURNS:
+            samples[name] += self._turn(calls[name])
+        return {
+            name: self._result(calls[name], statistics.median(samples.get(name, [first])), peak)
+            for name, (first, peak) in firsts.items()
+        }
+
+    def _result(self, call, wall, peak):
         # A slow peer makes so many launches that the profiler would take minutes.
         runs = self._kernel_seconds(call, 9 if wall < 0.03 else 1) if self.on_gpu and wall < 0.1 else []
         runs.sort(key=lambda run: sum(run.values()))
@@ -105,7 +115,7 @@ class Meter:
 
     def row(self, case, shape, floor_bytes, calls, errors=None):
         """Measure `calls`, ours first, whose results have been checked."""
-        results = {name: self.measure(call) | {"error": (errors or {}).get(name)} for name, call in calls.items()}
+        results = {name: found | {"error": (errors or {}).get(name)} for name, found in self.measure(calls).items()}
         for peer in list(results)[1:]:
             del results[peer]["kernels"]
         return {

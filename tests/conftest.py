@@ -28,7 +28,7 @@ def _seeded_with_poisoned_scratch():
 @pytest.fixture(scope="session")
 def _quick_interpreter():
     """The interpreter sets up the language again for every call of a helper. Once a launch is enough."""
-    from triton.runtime.interpreter import InterpretedFunction, ReduceOps
+    from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder, ReduceOps
 
     ready, run, call = set(), InterpretedFunction.run, InterpretedFunction.__call__
 
@@ -49,6 +49,9 @@ def _quick_interpreter():
         return self.min_max(inputs[0], np.max)
 
     InterpretedFunction.run, InterpretedFunction.__call__, ReduceOps.generic_reduce = launch, helper, reduce
+    # A card's maximum passes over NaN; that of Triton 3.6's interpreter does not.
+    InterpreterBuilder.create_maxnumf = lambda self, a, b: self.binary_op(a, b, np.fmax)
+    InterpreterBuilder.create_minnumf = lambda self, a, b: self.binary_op(a, b, np.fmin)
 
 
 @pytest.fixture(params=["numba", "triton"])

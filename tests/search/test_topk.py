@@ -6,6 +6,7 @@ import torch
 from torch.testing import assert_close
 
 import pathsum
+from pathsum import kernels
 from pathsum.search import topk as module
 from tests.batches import layouts
 from tests.tracing import captured, compiled, host_syncs
@@ -64,6 +65,19 @@ def test_every_integer_type(device, dtype, largest):
         extremes[:, -3:] = 3
         x = torch.cat([torch.randint(low, high, (1, count), dtype=dtype), extremes])
         check(x.to(device), k, largest=largest)
+
+
+@pytest.mark.parametrize("largest", [True, False])
+@pytest.mark.parametrize(("count", "k"), [(300, 70), (4201, 30), (4201, 5)])
+def test_selecting_by_sorting(device, monkeypatch, count, k, largest):
+    if kernels.backend(device) == "cpu":
+        pytest.skip("only the GPU sorts")
+    monkeypatch.setattr(kernels.load("topk", device), "SORTING_PAYS", 0)
+    rows = awkward_rows(count, torch.float32).to(device)
+    extremes = torch.tensor([[-(2**31)], [2**31 - 1]], dtype=torch.int32, device=device).repeat(1, count)
+    extremes[:, -1] = 3
+    for x in (*rows.split(6), extremes):
+        check(x, k, largest=largest)
 
 
 def test_a_group_that_is_used_up_loses_to_the_lowest_integer(device):

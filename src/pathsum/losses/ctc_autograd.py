@@ -113,7 +113,7 @@ def loss(scores: Tensor, transcripts: Ready, options: Options) -> Tensor:
     if kernels.needs_operator(scores):
         result = forward_operator(scores, *transcripts[:3], *options)[0]
     elif options.keep:
-        result = _Eager.apply(scores, transcripts, options)  # type: ignore[no-untyped-call]
+        result = _Eager.apply(scores, transcripts, options)  # type: ignore[no-untyped-call, unused-ignore]
     else:
         result = _forward(scores, transcripts, options, False)[0]
     return result

@@ -129,7 +129,7 @@ def loss(logits: Tensor, transcripts: Ready, model: Transducer, options: Options
     elif options.keep:
         if inplace:
             check_overwritable(logits)
-        result = _Eager.apply(logits, transcripts, model, options, inplace)  # type: ignore[no-untyped-call]
+        result = _Eager.apply(logits, transcripts, model, options, inplace)  # type: ignore[no-untyped-call, unused-ignore]
     else:
         result = _forward(logits, transcripts, model, options, False)[0]
     return result

@@ -92,5 +92,5 @@ def logsumexp(x: Tensor, dim: int | Sequence[int] = -1, keepdim: bool = False) -
     if kernels.needs_operator(rows):
         result = _reduce_operator(rows, keep)[0]
     else:
-        result = _Eager.apply(rows, keep) if keep else _reduce(rows, keep)[0]  # type: ignore[no-untyped-call]
+        result = _Eager.apply(rows, keep) if keep else _reduce(rows, keep)[0]  # type: ignore[no-untyped-call, unused-ignore]
     return kernels.back_home(result.view(shape), x)

@@ -165,7 +165,7 @@ def successors(
         batch * beams * parts, warps, *pointers, *problem,
         normalize, bias_align, groups, group, slice_width(group, align), align,
     )  # fmt: skip
-    block, warps = select_tile(plan, batch)
+    block, warps = select_tile(plan, batch, 8)
     select_kernel(
         batch, warps, *pointers, totals, *result, *problem, *totals.stride(), int(bias is not None), *plan,
         normalize, block,

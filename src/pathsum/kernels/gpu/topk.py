@@ -12,6 +12,8 @@ TOURNAMENT = 4096
 TOURNAMENT_K = 64
 MAXIMA_TILE = (8192, 4)
 """The elements of a program that finds groups' maxima, and its warps."""
+FEW_ROWS, SORTING_PAYS = 12, 2**22
+"""One program selects for a whole row. For few rows with long lists, sorting on the whole card is faster."""
 
 
 def group_shift(count: int, k: int) -> int:
@@ -24,14 +26,12 @@ def slice_width(group: int, align: int) -> int:
     return min(max(8 * align, group // 8), group)
 
 
-def select_tile(plan: Plan, rows: int) -> tuple[int, int]:
-    """The keys that a selecting program takes at a time, and its warps."""
+def select_tile(plan: Plan, rows: int, warps: int) -> tuple[int, int]:
+    """The keys that a selecting program takes at a time, and its warps: those given, in the usual case."""
     longest = max(plan.groups, plan.k << plan.shift)
     if rows > 2048 and longest <= 2048:
         return 256, 1
-    if rows > 256:
-        return 512, 4
-    return (4096, 16) if longest > 8192 else (2048, 8)
+    return (4096, 16) if rows <= 256 and longest > 8192 else (1024, warps)
 
 
 def full_alignment(count: int, x: Tensor) -> int:
@@ -51,11 +51,21 @@ def _maxima(x: Tensor, scratch: Tensor, shift: int, largest: bool) -> None:
     )  # fmt: skip
 
 
-def _by_sorting(x: Tensor, values: Tensor, indices: Tensor, largest: bool) -> None:
-    keys = x.new_empty(x.shape, dtype=key_dtype(x))
-    _maxima(x, keys, 0, largest)
-    indices.copy_(keys.sort(descending=True, stable=True).indices[:, : indices.shape[1]])
-    torch.gather(x, 1, indices, out=values)
+def _keys(x: Tensor, shift: int, largest: bool) -> Tensor:
+    keys = x.new_empty((len(x), ceil_div(x.shape[1], 1 << shift)), dtype=key_dtype(x))
+    _maxima(x, keys, shift, largest)
+    return keys
+
+
+def _by_sorting(x: Tensor, k: int, shift: int, largest: bool) -> Tensor:
+    """The winners' places, with torch's stable sort in place of both selections."""
+    best = _keys(x, shift, largest).argsort(descending=True, stable=True)[:, :k]
+    if shift == 0:
+        return best
+    places = ((best.sort().values << shift)[..., None] + torch.arange(1 << shift, device=x.device)).flatten(1)
+    keys = _keys(x.gather(1, places.clamp(max=x.shape[1] - 1)), 0, largest)
+    keys.masked_fill_(places >= x.shape[1], torch.iinfo(keys.dtype).min)
+    return places.gather(1, keys.argsort(descending=True, stable=True)[:, :k])
 
 
 def topk(x: Tensor, values: Tensor, indices: Tensor, largest: bool) -> Tensor | None:
@@ -76,12 +86,11 @@ def topk(x: Tensor, values: Tensor, indices: Tensor, largest: bool) -> Tensor | 
         return None
     shift = group_shift(count, k)
     plan = Plan(ceil_div(count, 1 << shift), shift, k)
-    # One program selects for a whole row. With few rows and a huge k, sorting on the whole card is faster.
-    if 16 * (plan.groups + (k << shift)) > rows * count + 2**21:
-        _by_sorting(x, values, indices, largest)
+    if (plan.groups + (k << shift)) * (FEW_ROWS - rows) > SORTING_PAYS:
+        torch.gather(x, 1, indices.copy_(_by_sorting(x, k, shift, largest)), out=values)
         return None
     scratch = x.new_empty((rows, plan.scratch), dtype=key_dtype(x))
     _maxima(x, scratch, shift, largest)
-    block, warps = select_tile(plan, rows)
+    block, warps = select_tile(plan, rows, 4)
     select_kernel(rows, warps, x, scratch, values, indices, x.stride(0), plan.scratch, count, *plan, largest - 1, block)
     return scratch[:, :k] if k > RANKED else None
