@@ -7,7 +7,7 @@ demo: .venv/installed
 	$(BIN)/pathsum align examples/sample.flac examples/sample.txt
 
 test: .venv/installed
-	$(BIN)/pytest -q -n auto --maxprocesses 12
+	$(BIN)/pytest -q -n auto --maxprocesses 12 --dist worksteal
 
 lint: .venv/installed
 	$(BIN)/ruff check .
@@ -20,5 +20,5 @@ wheel-check: .venv/installed
 
 .venv/installed: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --editable ".[dev]"
+	$(BIN)/pip install --quiet --no-compile --editable ".[dev]"
 	touch $@

@@ -1,10 +1,10 @@
 """Fixtures that run a test on each back end, and find the shared data."""
 
+import gc
 import importlib.util
 import os
 from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
 
@@ -16,6 +16,8 @@ if not HAS_CARD:
     os.environ["TRITON_INTERPRET"] = "1"
 if "PYTEST_XDIST_WORKER" in os.environ:  # The workers fill the cores; more threads would only spin.
     torch.set_num_threads(1)
+# Compilers and the interpreter make many small objects, and each full collection walks all of torch.
+gc.set_threshold(50_000)
 
 
 @pytest.fixture(autouse=True)
@@ -27,31 +29,7 @@ def _seeded_with_poisoned_scratch():
 
 @pytest.fixture(scope="session")
 def _quick_interpreter():
-    """The interpreter sets up the language again for every call of a helper. Once a launch is enough."""
-    from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder, ReduceOps
-
-    ready, run, call = set(), InterpretedFunction.run, InterpretedFunction.__call__
-
-    def launch(self, *arguments, **options):
-        ready.clear()
-        with np.errstate(all="ignore"):
-            return run(self, *arguments, **options)
-
-    def helper(self, *arguments, **options):
-        if self.fn.__module__ in ready:
-            return self.rewrite()(*arguments, **options)
-        ready.add(self.fn.__module__)
-        return call(self, *arguments, **options)
-
-    def reduce(self, inputs):
-        """Only `keys.higher` is a reduction of our own. Element by element it would take minutes."""
-        assert self.combine_fn.__name__ == "higher"
-        return self.min_max(inputs[0], np.max)
-
-    InterpretedFunction.run, InterpretedFunction.__call__, ReduceOps.generic_reduce = launch, helper, reduce
-    # A card's maximum passes over NaN; that of Triton 3.6's interpreter does not.
-    InterpreterBuilder.create_maxnumf = lambda self, a, b: self.binary_op(a, b, np.fmax)
-    InterpreterBuilder.create_minnumf = lambda self, a, b: self.binary_op(a, b, np.fmin)
+    importlib.import_module("tests.interpreter").prepare()
 
 
 @pytest.fixture(params=["numba", "triton"])

@@ -187,6 +187,7 @@ def test_tiny_occupancies_are_right_to_their_own_scale(device):
     batch = batch_of([10], [3], 5, spread=8)
     occupancy = pathsum.ctc_occupancy(*batch.to(device), batch_first=True).cpu().double()
     assert_close(occupancy, -expected(batch, False)[1], rtol=2e-5, atol=1e-30)
+    assert not occupancy.signbit().any()
 
 
 def test_alpha_and_beta_give_the_same_total_at_every_frame(device, interpreted):

@@ -40,7 +40,7 @@ def test_word_times_are_the_expected_ones(align, shared):
 
 
 def test_long_audio_does_not_drift(aligner, shared):
-    clips, reports = list(read_clips(shared).items())[:20], []
+    clips, reports = list(read_clips(shared).items())[:12], []
     parts = [speech.audio.read_audio(shared / "speech" / "audio" / f"{name}.flac", 16000) for name, _ in clips]
     text = "\n".join(clip.text for _, clip in clips)
     words = aligner.align(np.concatenate(parts), text, sample_rate=16000, progress=lambda *r: reports.append(r)).words

@@ -120,11 +120,11 @@ def loss(scores: Tensor, transcripts: Ready, options: Options) -> Tensor:
 
 
 def occupancy(scores: Tensor, transcripts: Ready, options: Options) -> Tensor:
-    """The occupancy: the summed loss's gradient without its softmax, for an incoming −1."""
+    """The occupancy: the size of the summed loss's gradient without its softmax."""
     scores = scores.detach()
     if kernels.needs_operator(scores):
         total, *state = forward_operator(scores, *transcripts[:3], *options)
-        result: Tensor = gradient_operator(scores, torch.full_like(total, -1), state, False, options.batch_first)
-        return result
+        result: Tensor = gradient_operator(scores, torch.ones_like(total), state, False, options.batch_first)
+        return result.abs()
     total, kept = _forward(scores, transcripts, options, False)
-    return _gradient(scores, torch.full_like(total, -1), kept, False, options.batch_first)
+    return _gradient(scores, torch.ones_like(total), kept, False, options.batch_first).abs_()
