@@ -28,12 +28,12 @@ def reduce_kernel(
     x: tl.tensor, result: tl.tensor, norms: tl.tensor,
     stride_a: tl.int64, stride_r: tl.int64, stride_n: tl.int64,
     rows: tl.int64, count: tl.int64, span: tl.int64, blocks: tl.int32, parts: tl.int32, keep: tl.int32,
-    ACROSS: tl.constexpr, ALIGN: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    ACROSS: tl.constexpr, ALIGN: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, SLICES: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program owns `span` columns of ROWS rows. ACROSS says that rows, not columns, are neighbours in memory."""
     a, row, part, length = _own_part(blocks, parts, count, span, ROWS)
     starts = x + a * stride_a + part * span * stride_n + (row if ACROSS else row * stride_r)
-    peak, total = shifted_sum(starts, row < rows, length, stride_n, norms.dtype.element_ty, BLOCK, ALIGN)
+    peak, total = shifted_sum(starts, row < rows, length, stride_n, norms.dtype.element_ty, BLOCK, ALIGN, SLICES)
     place = (a * rows + row) * parts + part
     tl.store(result + place, peak + tl.log2(total) * LN_2, row < rows)
     if keep != 0:
@@ -68,9 +68,12 @@ def tile(count: int, across: bool) -> tuple[int, int, int]:
         block = power_of_two(count, 2, 32)
         return 2048 // block, block, 4
     block = power_of_two(count, 2, 4096)
-    if block <= 32:  # Two steps over half a row each halve the lanes that exchange its sums.
-        return 512 // max(block // 2, 2), max(block // 2, 2), 1
-    return (1024 // block, block, 1) if block <= 1024 else (1, block, 4)
+    return (min(1024 // block, 256), block, 1) if block <= 1024 else (1, block, 4)
+
+
+def slices_of(block: int, across: bool) -> int:
+    """A short row is read in slices, so that fewer lanes share it."""
+    return 1 if across or not 8 <= block <= 128 else 2 if block == 8 else 4
 
 
 def _is_across(*tensors: Tensor) -> bool:
@@ -88,9 +91,10 @@ def reduce(x: Tensor, result: Tensor, norms: Tensor) -> None:
     span = min(span, 2**30)
     parts = max(ceil_div(count, span), 1)
     partial = result if parts == 1 else torch.empty((batch, rows, parts), dtype=norms.dtype, device=x.device)
+    slices = slices_of(block, across)
     reduce_kernel(
         programs * parts, warps, x, partial, norms, *x.stride(), rows, count, span, blocks, parts,
-        int(parts == 1 and norms.numel() > 0), across, row_alignment(count, x), height, block,
+        int(parts == 1 and norms.numel() > 0), across, row_alignment(count, x), height, block // slices, slices,
     )  # fmt: skip
     if parts > 1:
         reduce(partial, result, norms)

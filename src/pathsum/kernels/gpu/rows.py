@@ -38,17 +38,28 @@ def block_of(
 @triton.jit
 def shifted_sum(
     starts: tl.tensor, live: tl.tensor, count: tl.tensor, stride: tl.tensor,
-    REAL: tl.constexpr, BLOCK: tl.constexpr, ALIGN: tl.constexpr,
+    REAL: tl.constexpr, BLOCK: tl.constexpr, ALIGN: tl.constexpr, SLICES: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
-    """Read each row once; return its maximum (0 if that is infinite) and Σ exp(x − maximum)."""
+    """Read each row once; return its maximum (0 if that is infinite) and Σ exp(x − maximum).
+
+    SLICES blocks are combined within each lane, before the lanes exchange anything.
+    """
     peak = tl.full(starts.shape, -INF, REAL)
     shift, total = tl.zeros(starts.shape, REAL), tl.zeros(starts.shape, REAL)
-    for first in range(0, count, BLOCK):
-        pointers, exists = block_of(starts, first, count, stride, BLOCK, ALIGN)
-        x = tl.load(pointers, live[:, None] & exists, -INF).to(REAL)
-        higher = tl.maximum(peak, tl.max(x, 1))
+    for first in range(0, count, BLOCK * SLICES):
+        slices: "tuple[tl.tensor, ...]" = ()
+        for i in tl.static_range(SLICES):
+            pointers, exists = block_of(starts, first + i * BLOCK, count, stride, BLOCK, ALIGN)
+            slices = slices + (tl.load(pointers, live[:, None] & exists, -INF).to(REAL),)
+        tops = slices[0]
+        for i in tl.static_range(1, SLICES):
+            tops = tl.maximum(tops, slices[i])
+        higher = tl.maximum(peak, tl.max(tops, 1))
         shift = tl.where(tl.abs(higher) == INF, 0.0, higher)
-        total = total * tl.exp2((peak - shift) * LOG2_E) + tl.sum(tl.exp2((x - shift[:, None]) * LOG2_E), 1)
+        powers = tl.exp2((slices[0] - shift[:, None]) * LOG2_E)
+        for i in tl.static_range(1, SLICES):
+            powers += tl.exp2((slices[i] - shift[:, None]) * LOG2_E)
+        total = total * tl.exp2((peak - shift) * LOG2_E) + tl.sum(powers, 1)
         peak = higher
     return shift, total
 
@@ -63,7 +74,7 @@ def normalisers(
     The two stay apart so that a large maximum costs no digits. A row of −inf gives (0, 0), which
     leaves its scores at −inf. NaN or +inf anywhere in a row makes the second value NaN.
     """
-    peak, total = shifted_sum(starts, live, count, stride, REAL, BLOCK, ALIGN)
+    peak, total = shifted_sum(starts, live, count, stride, REAL, BLOCK, ALIGN, 1)
     return peak, tl.where(total < INF, tl.log2(tl.where(total == 0, 1.0, total)), float("nan"))
 
 
