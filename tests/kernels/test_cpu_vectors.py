@@ -5,13 +5,13 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from pathsum.kernels.cpu import memory
 from pathsum.kernels.cpu.launch import array
 from pathsum.kernels.cpu.memory import load_some, store_some
 from pathsum.kernels.cpu.powers import exp2
 from pathsum.kernels.cpu.simd import WIDTH
 
 
-@numba.njit
 def convert(source, out, power):
     for i in range(0, len(source), WIDTH):
         x = load_some(source, i, len(source) - i, 0.0)
@@ -20,13 +20,15 @@ def convert(source, out, power):
 
 def converted(source, dtype, power=False):
     out = torch.full((len(source) + WIDTH,), 7, dtype=dtype)
-    convert(array(source), array(out), power)
+    numba.njit(convert)(array(source), array(out), power)
     assert (out[len(source) :] == 7).all()
     return out[: len(source)]
 
 
-@pytest.mark.parametrize("half", [torch.float16, torch.bfloat16])
-def test_every_half_value_and_every_rounding_boundary(half):
+@pytest.mark.parametrize(("half", "portable"), [(torch.float16, False), (torch.float16, True), (torch.bfloat16, True)])
+def test_every_half_value_and_every_rounding_boundary(monkeypatch, half, portable):
+    if portable:
+        monkeypatch.setattr(memory, "_HAS_F16C", False)
     values = torch.arange(-(2**15), 2**15).short().view(half)
     assert_close(converted(values, torch.float32), values.float(), rtol=0, atol=0, equal_nan=True)
     wide = torch.cat([values[1:].float() / 2 + values[:-1].float() / 2, torch.tensor([65520.0, 1e38, -1e-40])])

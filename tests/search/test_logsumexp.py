@@ -27,7 +27,7 @@ def check(x, dim=-1, keepdim=False):
     assert_close(gradient.cpu().double(), true_gradient, rtol=tolerance, atol=max(torch.finfo(x.dtype).tiny, 1e-30))
 
 
-@pytest.mark.parametrize("columns", [1, 2, 15, 16, 33, 500, 4100, 70_000])
+@pytest.mark.parametrize("columns", [1, 2, 7, 15, 16, 32, 33, 500, 4100, 70_000])
 def test_any_width(device, columns):
     check(3 * torch.randn(3 if columns > 500 else 300, columns, device=device))
 

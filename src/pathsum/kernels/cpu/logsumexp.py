@@ -6,7 +6,7 @@ import numpy as np
 from torch import Tensor
 
 from pathsum.kernels.cpu.launch import Array, array, flat, kernel, on_huge_pages, spread, step
-from pathsum.kernels.cpu.memory import gather, load, load_one, load_some, store, store_some
+from pathsum.kernels.cpu.memory import AHEAD, gather, load, load_one, load_some, store, store_some
 from pathsum.kernels.cpu.powers import exp2
 from pathsum.kernels.cpu.rows import INF, LN_2, LOG2_E, NAN, log2, shift_of, sum_of_powers, write_softmax
 from pathsum.kernels.cpu.simd import WIDTH, Lanes, maximum, to_float64, where
@@ -15,8 +15,6 @@ NARROW = 16
 """Rows shorter than this are reduced side by side, one to a lane, as are rows that are not contiguous."""
 SPAN = 1 << 16
 """Longer rows are cut into parts, which stay in cache and go to several threads."""
-CACHED = 4096
-"""Elements that stay in the first cache between the pass for maxima and that for sums."""
 GROUP = 16 * WIDTH
 """Rows in one piece of work."""
 
@@ -109,9 +107,12 @@ def softmax_kernel(
 
 
 def _pieces(x: Tensor) -> tuple[int, int, int]:
-    """How many pieces of work there are, the rows in each, and the parts of a row."""
+    """How many pieces of work there are, the rows in each, and the parts of a row.
+
+    A piece of short rows is small enough that its pass for sums prefetches all of the next.
+    """
     batch, rows, count = x.shape
-    group = GROUP if x.stride(2) != 1 else min(max(CACHED // max(count, 1), 1), GROUP)
+    group = GROUP if x.stride(2) != 1 else min(max(AHEAD // max(count, 1), 1), GROUP)
     parts = max(-(-count // SPAN), 1)
     return batch * -(-rows // group) * parts, group, parts
 

@@ -8,6 +8,7 @@ from typing import Any
 from llvmlite import binding, ir
 from numba import types
 from numba.core import cgutils
+from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 
 from pathsum.kernels.cpu.simd import I32, WIDTH, Vector, as_vector, broadcast, call, constant, suffix
@@ -18,6 +19,7 @@ AHEAD = 1024
 F32 = ir.FloatType()
 _WORDS, _FLOATS, _SHORTS = (ir.VectorType(element, WIDTH) for element in (I32, F32, ir.IntType(16)))
 _OPAQUE_POINTERS = binding.llvm_version_info[0] >= 17
+_HAS_F16C = "+f16c" in cpu_target.target_context.codegen().magic_tuple()[2]
 
 
 def _word(value: int) -> Any:
@@ -29,9 +31,11 @@ def _vector_of(array: Any) -> Vector:
 
 
 def _widen(builder: Any, stored: Any, dtype: Any) -> Any:
-    """Half floats to float32, with integer steps that every processor has."""
+    """Half floats to float32: by one instruction, or with integer steps that every processor has."""
     if dtype not in (types.uint16, types.int16):
         return stored
+    if dtype == types.uint16 and _HAS_F16C:
+        return builder.fpext(builder.bitcast(stored, ir.VectorType(ir.HalfType(), WIDTH)), _FLOATS)
     high = builder.shl(builder.zext(stored, _WORDS), _word(16))
     if dtype == types.int16:
         return builder.bitcast(high, _FLOATS)
