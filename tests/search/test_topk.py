@@ -72,7 +72,7 @@ def test_every_integer_type(device, dtype, largest):
 def test_selecting_by_sorting(device, monkeypatch, count, k, largest):
     if kernels.backend(device) == "cpu":
         pytest.skip("only the GPU sorts")
-    monkeypatch.setattr(kernels.load("topk", device), "SORTING_PAYS", 0)
+    monkeypatch.setattr(kernels.load("topk", device), "sorting_pays", lambda *_: True)
     rows = awkward_rows(count, torch.float32).to(device)
     extremes = torch.tensor([[-(2**31)], [2**31 - 1]], dtype=torch.int32, device=device).repeat(1, count)
     extremes[:, -1] = 3

@@ -73,7 +73,7 @@ def tile(count: int, across: bool) -> tuple[int, int, int]:
 
 def slices_of(block: int, across: bool) -> int:
     """A short row is read in slices, so that fewer lanes share it."""
-    return 1 if across or not 8 <= block <= 128 else 2 if block == 8 else 4
+    return 1 if across or not 8 <= block <= 128 else 2 if block in (8, 32) else 4
 
 
 def _is_across(*tensors: Tensor) -> bool:

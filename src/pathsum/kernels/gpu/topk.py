@@ -12,8 +12,6 @@ TOURNAMENT = 4096
 TOURNAMENT_K = 64
 MAXIMA_TILE = (8192, 4)
 """The elements of a program that finds groups' maxima, and its warps."""
-FEW_ROWS, SORTING_PAYS = 12, 2**22
-"""One program selects for a whole row. For few rows with long lists, sorting on the whole card is faster."""
 
 
 def group_shift(count: int, k: int) -> int:
@@ -32,6 +30,13 @@ def select_tile(plan: Plan, rows: int, warps: int) -> tuple[int, int]:
     if rows > 2048 and longest <= 2048:
         return 256, 1
     return (4096, 16) if rows <= 256 and longest > 8192 else (1024, warps)
+
+
+def sorting_pays(plan: Plan, rows: int) -> bool:
+    """One program selects for a whole row. A sort uses the whole card, and wins on few long lists or a k near all."""
+    if plan.shift == 0 and ((rows <= 64 and plan.groups >= 2**16) or plan.k > max(plan.groups // 2, RANKED)):
+        return True
+    return (plan.groups + (plan.k << plan.shift)) * (24 - rows) > 2**23
 
 
 def full_alignment(count: int, x: Tensor) -> int:
@@ -86,7 +91,7 @@ def topk(x: Tensor, values: Tensor, indices: Tensor, largest: bool) -> Tensor | 
         return None
     shift = group_shift(count, k)
     plan = Plan(ceil_div(count, 1 << shift), shift, k)
-    if (plan.groups + (k << shift)) * (FEW_ROWS - rows) > SORTING_PAYS:
+    if sorting_pays(plan, rows):
         torch.gather(x, 1, indices.copy_(_by_sorting(x, k, shift, largest)), out=values)
         return None
     scratch = x.new_empty((rows, plan.scratch), dtype=key_dtype(x))
