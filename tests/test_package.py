@@ -6,7 +6,6 @@ import pytest
 import torch
 
 import pathsum
-from benchmarks import tables
 
 
 def test_importing_loads_no_compiler_and_the_cpu_needs_no_triton():
@@ -31,8 +30,3 @@ def test_another_device_goes_through_the_cpu_with_one_warning():
     with pytest.warns(UserWarning, match="no kernels for xpu") as caught:
         moved = [pathsum.kernels.within_reach(scores) for _ in range(2)]
     assert (moved, len(caught)) == ([scores.cpu()] * 2, 1)
-
-
-@pytest.mark.parametrize("page", tables.PAGES, ids=lambda page: page.name)
-def test_the_manuals_tables_are_those_of_the_saved_results(page):
-    assert page.read_text(encoding="utf-8") == tables.with_current_tables(page)

@@ -6,12 +6,12 @@ import numpy as np
 from torch import Tensor
 
 from pathsum.kernels.cpu.launch import Array, array, flat, kernel, on_huge_pages, spread, step
-from pathsum.kernels.cpu.memory import AHEAD, gather, load, load_one, load_some, store, store_some
+from pathsum.kernels.cpu.memory import AHEAD, gather, load, load_one, load_some, prefetch, store, store_some
 from pathsum.kernels.cpu.powers import exp2
 from pathsum.kernels.cpu.rows import INF, LN_2, LOG2_E, NAN, log2, shift_of, sum_of_powers, write_softmax
-from pathsum.kernels.cpu.simd import WIDTH, Lanes, maximum, to_float64, where
+from pathsum.kernels.cpu.simd import WIDTH, Lanes, max_of, maximum, sum_of, to_float64, where
 
-NARROW = 16
+NARROW = WIDTH
 """Rows shorter than this are reduced side by side, one to a lane, as are rows that are not contiguous."""
 SPAN = 1 << 16
 """Longer rows are cut into parts, which stay in cache and go to several threads."""
@@ -23,6 +23,20 @@ GROUP = 16 * WIDTH
 def _side_by_side(x: Array, at: int, stride: int, some: int, offsets: Array, first: int) -> Lanes:
     """One column of `some` rows."""
     return load_some(x, at + first, some, 0.0) if stride == 1 else gather(x, at, offsets, first)
+
+
+@step
+def _pairs_of_vectors(x: Array, at: int, stride: int, some: int, length: int, shifts: Array, totals: Array) -> None:
+    """Shifts and sums of rows of one to two vectors: a loop would cost as much as the row."""
+    for r in range(some):
+        low, high = load(x, at + r * stride), load_some(x, at + r * stride + WIDTH, length - WIDTH, -INF)
+        peak = max_of(maximum(low, high))
+        shifts[r] = 0.0 if peak == -INF else peak
+    for r in range(some):
+        prefetch(x, at + r * stride + AHEAD)
+        prefetch(x, at + r * stride + AHEAD + WIDTH)
+        low, high = load(x, at + r * stride), load_some(x, at + r * stride + WIDTH, length - WIDTH, -INF)
+        totals[r] = sum_of(exp2((low - shifts[r]) * LOG2_E) + exp2((high - shifts[r]) * LOG2_E))
 
 
 @step
@@ -47,7 +61,9 @@ def reduce_kernel(
         part, a, first = piece % parts, piece // parts // groups, piece // parts % groups * group
         some, length = min(group, rows - first), min(SPAN, count - part * SPAN)
         at = a * strides[0] + first * strides[1] + part * SPAN * strides[2]
-        if strides[2] == 1 and length >= NARROW:
+        if strides[2] == 1 and NARROW <= length <= 2 * WIDTH:
+            _pairs_of_vectors(x, at, strides[1], some, length, shifts, totals)
+        elif strides[2] == 1 and length >= NARROW:
             for r in range(some):
                 shifts[r] = shift_of(x, at + r * strides[1], length)
             for r in range(some):
