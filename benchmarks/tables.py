@@ -82,9 +82,10 @@ def headline():
     lines = []
     for title, (job, case) in HEADLINES.items():
         gpu, cpu = (next(row for row in _saved(f"{job}-{d}")["rows"] if row["case"] == case) for d in ("cuda", "cpu"))
-        cells = [_against_fastest(row, "wall_seconds") for row in (gpu, cpu)]
+        cells = map(_against_fastest, (gpu, gpu, cpu), ("gpu_seconds", "wall_seconds", "wall_seconds"))
         lines.append([title, *(time if peer == "–" else f"{time}, **{ratio}** {peer}" for time, peer, ratio in cells)])
-    return _markdown(["wall time, against the fastest peer", _saved("ctc-cuda")["hardware"], "one CPU core"], lines)
+    card = _saved("ctc-cuda")["hardware"]
+    return _markdown(["against the fastest peer", f"{card}, GPU time", "wall time", "one CPU core"], lines)
 
 
 def with_current_tables(page):
