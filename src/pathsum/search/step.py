@@ -91,7 +91,7 @@ def beam_step(
         raise ValueError(f"temperature is {temperature}, but must be above 0: from 1e-30 to 1e30")
     if bias is not None:
         bias = _beside("bias", bias, logits)
-        if bias.dim() > 3 or any(n not in (1, m) for n, m in zip(bias.shape[::-1], logits.shape[::-1], strict=False)):
+        if bias.dim() > 3 or any(bias.shape[i] not in (1, logits.shape[i]) for i in range(-bias.dim(), 0)):
             raise ValueError(f"bias has shape {tuple(bias.shape)}, which does not broadcast to {tuple(logits.shape)}")
     scores = _beside("logits", logits, logits)
     run = _operator if kernels.needs_operator(scores) else _step
