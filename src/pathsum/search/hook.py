@@ -28,12 +28,13 @@ def _generation() -> Any:
 class _Decoder:
     """A model with its inputs and its cache, one token at a time."""
 
-    def __init__(self, model: Any, config: Any, inputs: dict[str, Any]) -> None:
+    def __init__(self, generation: Any, model: Any, config: Any, inputs: dict[str, Any]) -> None:
+        self.generation = generation
         self.model, self.config, self.inputs, self.started = model, config, inputs, False
 
     @property
     def cache_name(self) -> str | None:
-        return next((name for name in _generation().ALL_CACHE_NAMES if self.inputs.get(name) is not None), None)
+        return next((name for name in self.generation.ALL_CACHE_NAMES if self.inputs.get(name) is not None), None)
 
     def run(self, rows: Tensor) -> Any:
         model = self.model
@@ -105,9 +106,9 @@ def _sequences(paths: Paths, prompts: Tensor, size: int, config: Any) -> dict[st
 
 
 def _output(decoder: _Decoder, fields: dict[str, Any]) -> Any:
-    config, kind = decoder.config, _generation().GenerateBeamDecoderOnlyOutput
+    config, kind = decoder.config, decoder.generation.GenerateBeamDecoderOnlyOutput
     if decoder.model.config.is_encoder_decoder:
-        kind, encoded = _generation().GenerateBeamEncoderDecoderOutput, decoder.inputs["encoder_outputs"]
+        kind, encoded = decoder.generation.GenerateBeamEncoderDecoderOutput, decoder.inputs["encoder_outputs"]
         fields["encoder_attentions"] = encoded.get("attentions") if config.output_attentions else None
         fields["encoder_hidden_states"] = encoded.get("hidden_states") if config.output_hidden_states else None
     if name := decoder.cache_name:
@@ -142,7 +143,8 @@ def hf_beam_search(
     scores[:, 1:] = ABSENT
     beams = Beams(input_ids, scores, size, config.length_penalty, config.early_stopping is True)
     k = size * (1 + max(1, 0 if ends is None else len(ends)))
-    decoder, record = _Decoder(model, config, model_kwargs), _asked_for(config, model.config.is_encoder_decoder)
+    decoder = _Decoder(generation, model, config, model_kwargs)
+    record = _asked_for(config, model.config.is_encoder_decoder)
     hopeful = config.early_stopping == "never" and config.length_penalty > 0
     while not (beams.history and beams.all_settled()):
         outputs = decoder.run(beams.rows)

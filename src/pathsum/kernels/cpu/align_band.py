@@ -9,10 +9,8 @@ import numpy as np
 from pathsum.kernels.cpu.launch import Array, kernel, step
 from pathsum.kernels.cpu.memory import gather, load, load_one, store
 from pathsum.kernels.cpu.rows import INF
-from pathsum.kernels.cpu.simd import WIDTH, bits_of, shift_up, splat, to_float64, where
+from pathsum.kernels.cpu.simd import EVERY_LANE, WIDTH, bits_of, shift_up, splat, to_float64, where
 from pathsum.kernels.cpu.targets import inspect_utterance
-
-EVERY_LANE = 2**WIDTH - 1
 
 
 @step

@@ -15,7 +15,19 @@ from pathsum.kernels.cpu.launch import Array, array, flat, kernel, spread, step
 from pathsum.kernels.cpu.memory import AHEAD, load, load_one, load_some, prefetch, store
 from pathsum.kernels.cpu.rows import INF, NAN, sum_of_powers
 from pathsum.kernels.cpu.selection import SPARE, append, conclude, keep_best
-from pathsum.kernels.cpu.simd import WIDTH, Lanes, as_bits, bits_of, fma, lane_numbers, max_of, maximum, splat, where
+from pathsum.kernels.cpu.simd import (
+    EVERY_LANE,
+    WIDTH,
+    Lanes,
+    as_bits,
+    bits_of,
+    fma,
+    lane_numbers,
+    max_of,
+    maximum,
+    splat,
+    where,
+)
 from pathsum.kernels.cpu.topk import group_size
 from pathsum.kernels.selecting import RANKED, Successors, key_dtype
 
@@ -54,7 +66,7 @@ def maxima_kernel(
                 y = _biased(x, scale, bias, bias_at, bias_strides[2], i, vocabulary - i)
                 store(widened, i, x)
                 peaks, best, sound = maximum(x, peaks), maximum(y, best), sound & (y == y)
-            maxima[b, beam, g] = max_of(best) if bits_of(sound) == (1 << WIDTH) - 1 else NAN
+            maxima[b, beam, g] = max_of(best) if bits_of(sound) == EVERY_LANE else NAN
         peak, total = max_of(peaks), 1.0
         shift = peak if normalize and peak > -INF else 0.0
         if normalize:
@@ -75,14 +87,14 @@ def select_kernel(
     length = max(groups, min(k, groups) * group) + SPARE
     keys, places, chosen = np.empty(length, unsorted.dtype), np.empty(length, np.int32), np.empty(groups, np.int32)
     spare = np.empty(WIDTH, norms.dtype)
+
+    def scores_at(b: int, beam: int, token: int) -> Lanes:
+        x = _some(logits, b * strides[0] + beam * strides[1] + token, vocabulary - token, 0.0)
+        bias_at = b * bias_strides[0] + beam * bias_strides[1]
+        y = _biased(x, scale, bias, bias_at, bias_strides[2], token, vocabulary - token)
+        return (y - norms[b, beam, 0]) + norms[b, beam, 1]
+
     for b in range(begin, end):
-
-        def scores_at(beam: int, token: int, b: int = b) -> Lanes:
-            x = _some(logits, b * strides[0] + beam * strides[1] + token, vocabulary - token, 0.0)
-            bias_at = b * bias_strides[0] + beam * bias_strides[1]
-            y = _biased(x, scale, bias, bias_at, bias_strides[2], token, vocabulary - token)
-            return (y - norms[b, beam, 0]) + norms[b, beam, 1]
-
         for beam in range(beams):
             for g in range(0, each, WIDTH):
                 best = (_some(maxima[b, beam], g, each - g, 0.0) - norms[b, beam, 0]) + norms[b, beam, 1]
@@ -93,12 +105,12 @@ def select_kernel(
         for j in range(min(k, groups)):
             beam, g = divmod(chosen[j], each)
             for i in range(g * group, min((g + 1) * group, vocabulary), WIDTH):
-                lanes = to_keys(as_bits(scores_at(beam, i, b)), order)
+                lanes = to_keys(as_bits(scores_at(b, beam, i)), order)
                 found = append(keys, places, found, lanes, beam * vocabulary + i, vocabulary - i, floor)
         conclude(keys, places, found, k, tokens[b], unsorted[b])
         for j in range(k):
             parents[b, j], tokens[b, j] = divmod(tokens[b, j], vocabulary)
-            store(spare, 0, scores_at(parents[b, j], tokens[b, j], b))
+            store(spare, 0, scores_at(b, parents[b, j], tokens[b, j]))
             scores[b, j] = spare[0]
 
 

@@ -11,8 +11,6 @@ from pathsum.kernels.cpu.powers import exp2
 from pathsum.kernels.cpu.rows import INF, LN_2, LOG2_E, NAN, log2, shift_of, sum_of_powers, write_softmax
 from pathsum.kernels.cpu.simd import WIDTH, Lanes, max_of, maximum, sum_of, to_float64, where
 
-NARROW = WIDTH
-"""Rows shorter than this are reduced side by side, one to a lane, as are rows that are not contiguous."""
 SPAN = 1 << 16
 """Longer rows are cut into parts, which stay in cache and go to several threads."""
 GROUP = 16 * WIDTH
@@ -61,14 +59,14 @@ def reduce_kernel(
         part, a, first = piece % parts, piece // parts // groups, piece // parts % groups * group
         some, length = min(group, rows - first), min(SPAN, count - part * SPAN)
         at = a * strides[0] + first * strides[1] + part * SPAN * strides[2]
-        if strides[2] == 1 and NARROW <= length <= 2 * WIDTH:
+        if strides[2] == 1 and WIDTH <= length <= 2 * WIDTH:
             _pairs_of_vectors(x, at, strides[1], some, length, shifts, totals)
-        elif strides[2] == 1 and length >= NARROW:
+        elif strides[2] == 1 and length > 2 * WIDTH:
             for r in range(some):
                 shifts[r] = shift_of(x, at + r * strides[1], length)
             for r in range(some):
                 totals[r] = sum_of_powers(x, at + r * strides[1], length, shifts[r], 1.0)
-        else:
+        else:  # Rows that are shorter than a vector, or not contiguous, go side by side, one to a lane.
             for r in range(-(-some // WIDTH) * WIDTH):
                 offsets[r], shifts[r], totals[r] = min(r, some - 1) * strides[1], -INF, 0.0
             for i in range(length):

@@ -15,6 +15,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 WIDTH = 16
+EVERY_LANE = 2**WIDTH - 1
 I32 = ir.IntType(32)
 
 Lanes = Any

@@ -14,9 +14,9 @@ from torch import Tensor
 from pathsum.kernels.gpu.keys import higher, slice_of_groups, to_keys
 from pathsum.kernels.gpu.launch import Kernel, ceil_div
 from pathsum.kernels.gpu.rows import INF, LN_2, LOG2_E, real
-from pathsum.kernels.gpu.selection import select
+from pathsum.kernels.gpu.selection import Plan, select
 from pathsum.kernels.gpu.topk import full_alignment, group_shift, select_tile, slice_width
-from pathsum.kernels.selecting import RANKED, Plan, Successors, key_dtype
+from pathsum.kernels.selecting import RANKED, Successors, key_dtype
 
 MAXIMA_TILE = (2048, 1)
 """The logits of a program in the first kernel, and its warps."""

@@ -1,11 +1,11 @@
 """One program picks the k best keys of a row, given the best key of each group of neighbours.
 
 The winners lie in the k best groups, so only those are read again. Everything stays in the order
-of position, which settles ties. Sizes are run-time values; the lists live in `selecting.Plan`'s
+of position, which settles ties. Sizes are run-time values; the lists live in `Plan`'s
 scratch, and so in cache.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
@@ -16,6 +16,19 @@ from pathsum.kernels.gpu.keys import lowest
 RANKED = tl.constexpr(selecting.RANKED)
 FEW = tl.constexpr(64)
 RUN = tl.constexpr(4)
+
+
+class Plan(NamedTuple):
+    """A row is cut into groups of 2**shift neighbours, at least k of them."""
+
+    groups: int
+    shift: int
+    k: int
+
+    @property
+    def scratch(self) -> int:
+        """A row's keys of scratch: the groups' best, the winners, and the candidates' keys and places."""
+        return self.groups + self.k + 2 * (self.k << self.shift)
 
 
 @triton.jit

@@ -4,8 +4,9 @@ import torch
 from torch import Tensor
 
 from pathsum.kernels.gpu.launch import ceil_div, row_alignment
+from pathsum.kernels.gpu.selection import Plan
 from pathsum.kernels.gpu.topk_rows import maxima_kernel, select_kernel, short_kernel, tournament_kernel
-from pathsum.kernels.selecting import RANKED, Plan, key_dtype
+from pathsum.kernels.selecting import RANKED, key_dtype
 
 SHORT = 128
 TOURNAMENT = 4096
