@@ -32,6 +32,14 @@ def nemo_transducers():
     return _optional("nemo.collections.asr.parts.numba.rnnt_loss.rnnt_pytorch", "NeMo", advice)
 
 
+def kaldi_decoder():
+    return _optional("kaldi_decoder", "Kaldi", "install kaldi-decoder and kaldifst")
+
+
+def riva_decoder():
+    return _optional("riva.asrlib.decoder.python_decoder", "Riva", "install riva-asrlib-decoder")
+
+
 def eager_and_compiled(function):
     """The compiled form is made anew, for one shape and the present number of threads."""
     torch.compiler.reset()

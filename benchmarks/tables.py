@@ -56,6 +56,7 @@ def _cells(run, row, name):
         cells[title] = result[clock] and _time(result[clock])
         cells[f"{title} ÷ ours"] = f"{_digits(result[clock] / ours[clock])}×" if comparable else None
     return cells | {
+        "frames/s": "frames" in row and _digits(row["frames"] / result["wall_seconds"]),
         "floor": row["floor_seconds"] and _time(row["floor_seconds"]) if result is ours else None,
         "peak MB": None if result["peak_bytes"] is None else _digits(result["peak_bytes"] / 1e6),
         "error": None if result["error"] is None else f"{result['error']:.1e}",

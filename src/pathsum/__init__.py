@@ -1,6 +1,6 @@
 """Fast, exact sums and maxima over paths, for PyTorch."""
 
-from pathsum import nn, search
+from pathsum import nn, search, wfst
 from pathsum.align.forced import forced_align
 from pathsum.align.spans import TokenSpan, merge_tokens
 from pathsum.align.transducer import rnnt_align
@@ -29,4 +29,5 @@ __all__ = [
     "search",
     "tdt_loss",
     "topk",
+    "wfst",
 ]

@@ -145,6 +145,12 @@ def _check_lengths(name: str, lengths: NDArray[np.float64], most: int, room: str
         raise ValueError(f"{name}[{b}] is {_show(lengths[b])}, but {reason}")
 
 
+def lengths_on_host(name: str, values: WholeNumbers, batch: int, frames: int) -> NDArray[np.int64]:
+    (lengths,) = _fetch(as_lengths(name, values, batch))
+    _check_lengths(name, lengths, frames, f"the scores have {frames} frames")
+    return lengths.astype(np.int64)
+
+
 class Transcripts(NamedTuple):
     """A batch's targets, padded (B×S) or concatenated, with its lengths, as the caller gave them."""
 

@@ -30,7 +30,7 @@ def pretend_card(name):
 
 
 def compile_launch(kernel, warps, arguments):
-    return kernel.jit.run(*arguments, grid=(1,), warmup=True, num_warps=warps, num_stages=1)
+    return kernel.jit.run(*arguments, grid=(1,), warmup=True, num_warps=warps, **kernel.options)
 
 
 def loss_calls():

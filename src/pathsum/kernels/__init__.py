@@ -22,7 +22,15 @@ def backend(device: torch.device) -> str:
 
 def load(module: str, device: torch.device) -> ModuleType:
     """Return a device's version of a kernel module. Its compiler is imported on first use."""
-    name = f"{__name__}.{backend(device)}.{module}"
+    return _imported(f"{__name__}.{backend(device)}.{module}")
+
+
+def on_host(module: str) -> ModuleType:
+    """Return a module that only the CPU has: its work is on the host's data, whatever the device."""
+    return _imported(f"{__name__}.cpu.{module}")
+
+
+def _imported(name: str) -> ModuleType:
     found = sys.modules.get(name)
     # Another thread may be half-way through the import; import_module waits for it.
     if found is not None and not getattr(found.__spec__, "_initializing", False):

@@ -205,3 +205,17 @@ def gather(_: Any, array: Any, at: Any, table: Any, first: Any) -> Any:
         return _widen(builder, stored, array.dtype)
 
     return _vector_of(array)(array, at, table, types.intp), generate
+
+
+@intrinsic
+def rows_at(_: Any, address: Any, count: Any, width: Any) -> Any:
+    """The int32 table at an address. The caller keeps its owner alive."""
+    kind = types.Array(types.int32, 2, "C")
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        table, size = context.make_array(kind)(context, builder), values[2].type(4)
+        data, strides = builder.inttoptr(values[0], table.data.type), [builder.mul(values[2], size), size]
+        context.populate_array(table, data=data, shape=values[1:], strides=strides, itemsize=size, meminfo=None)
+        return table._getvalue()
+
+    return kind(types.int64, types.int64, types.int64), generate

@@ -18,7 +18,8 @@ class Kernel:
     can skip Triton's own argument binding, which is most of its cost.
     """
 
-    def __init__(self, function: Callable[..., None]) -> None:
+    def __init__(self, function: Callable[..., None], **options: Any) -> None:
+        self.options = {"num_stages": 1, **options}
         parameters = inspect.signature(function).parameters.values()
         run_time = [p.name for p in parameters if p.annotation is not tl.constexpr]
         self.pointers = sum(p.annotation is tl.tensor for p in parameters)
@@ -39,7 +40,7 @@ class Kernel:
         compiled = self.compiled.get(key)
         if compiled is None:
             # The interpreter returns None here, and so takes this branch every time.
-            self.compiled[key] = self.jit[(programs,)](*arguments, num_warps=warps, num_stages=1)
+            self.compiled[key] = self.jit[(programs,)](*arguments, num_warps=warps, **self.options)
         else:
             # The three Nones leave out Triton's launch hooks and their metadata.
             compiled.run(

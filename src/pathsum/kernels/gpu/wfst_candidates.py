@@ -1,0 +1,186 @@
+"""Making a frame's candidates and merging those that reach one state. `kernels/searches.py` has the terms.
+
+A program works through a list LANES entries at a time, and appends by prefix sums, so the order is the CPU's. It alone
+uses its scratch: a barrier is all that a later step needs to see an earlier one's stores.
+"""
+
+import triton
+import triton.language as tl
+
+from pathsum.kernels import searches
+from pathsum.kernels.gpu.rows import INF
+from pathsum.kernels.gpu.wfst_places import (
+    ARCS,
+    BESTS,
+    COLUMNS,
+    COSTS,
+    FRONT_ARCS,
+    FRONT_COSTS,
+    FRONT_OFFSETS,
+    FRONT_SOURCES,
+    HOLDERS,
+    SOURCES,
+    STATES,
+    TABLE,
+    as_bits,
+    as_float,
+    packed,
+)
+
+HASH = tl.constexpr(searches.HASH - 2**32)
+LARGEST = tl.constexpr(3.4028234663852886e38)
+LEAST_BITS = tl.constexpr(11)
+
+
+@triton.jit
+def bests_of(work: tl.tensor, room: tl.tensor) -> tl.tensor:
+    return (work + room * BESTS).to(tl.pointer_type(tl.int64))
+
+
+@triton.jit
+def winner_of(work: tl.tensor, room: tl.tensor, candidate: tl.tensor, live: tl.tensor) -> tl.tensor:
+    """The candidate that leads in a candidate's state. Atomics do not pass through L1, so this read must not."""
+    holder = tl.load(work + room * HOLDERS + candidate, live, 0)
+    return tl.load(bests_of(work, room) + holder, live, -1, volatile=True).to(tl.int32)
+
+
+@triton.jit
+def enlist(
+    work: tl.tensor, room: tl.tensor, at: tl.tensor, offset: tl.tensor, first_arc: tl.tensor,
+    cost: tl.tensor, source: tl.tensor, live: tl.tensor,
+) -> None:  # fmt: skip
+    tl.store(work + room * FRONT_OFFSETS + at, offset, live)
+    tl.store(work + room * FRONT_ARCS + at, first_arc - offset, live)
+    tl.store(work + room * FRONT_COSTS + at, as_bits(cost), live)
+    tl.store(work + room * FRONT_SOURCES + at, source, live)
+
+
+@triton.jit
+def _sum_upward(cost: tl.tensor, weight: tl.tensor, is_epsilon: tl.tensor) -> tl.tensor:
+    """cost + weight. On an epsilon it is never rounded down, so that no lap of a cycle of weight 0 can lower it."""
+    total = cost + weight
+    part = total - cost
+    is_low = is_epsilon & ((cost - (total - part)) + (weight - part) > 0)
+    return tl.where(is_low, as_float(as_bits(total) + tl.where(total > 0, 1, -1)), total)
+
+
+@triton.jit
+def _expand(
+    work: tl.tensor, room: tl.tensor, arcs: tl.tensor, columns: tl.tensor, scores: tl.tensor,
+    scale: tl.tensor, penalty: tl.tensor, only: tl.tensor, width: tl.tensor,
+    entries: tl.tensor, total: tl.tensor, made: tl.tensor, best: tl.tensor, limit: tl.tensor, LANES: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
+    """Follow the frontier's `total` arcs, one a lane whatever the degrees: each finds its owner by bisection."""
+    pairs = arcs.to(tl.pointer_type(tl.int64))
+    for at in range(0, total, LANES):
+        i = at + tl.arange(0, LANES)
+        live, owner, span = i < total, tl.zeros([LANES], tl.int32), entries
+        while span > 1:
+            half = span >> 1
+            owner = tl.where(tl.load(work + room * FRONT_OFFSETS + half + owner) <= i, owner + half, owner)
+            span -= half
+        arc = tl.load(work + room * FRONT_ARCS + owner) + i
+        before = as_float(tl.load(work + room * FRONT_COSTS + owner))
+        source = tl.load(work + room * FRONT_SOURCES + owner)
+        head, tail = tl.load(pairs + 2 * arc.to(tl.int64), live, 0), tl.load(pairs + 2 * arc.to(tl.int64) + 1, live, 0)
+        label, weight = head.to(tl.int32), as_float(tail.to(tl.int32)) + tl.where(head >> 32 != 0, penalty, 0.0)
+        column = tl.load(columns + label, label > 0, -1)
+        live &= (label == 0) | (only < 0) | (column == only)
+        cost = _sum_upward(before, weight, label == 0) - scale * tl.load(scores + column, label > 0, 0.0)
+        cost = tl.where(live, tl.where(cost > -INF, cost, -INF), INF)
+        best = tl.minimum(best, tl.min(cost))
+        limit = tl.where(best + width < limit, best + width, limit)
+        passes = (cost <= limit).to(tl.int32)
+        place = made + tl.cumsum(passes) - 1
+        fits = (passes != 0) & (place < room)
+        tl.store(work + room * COSTS + place, as_bits(cost), fits)
+        tl.store(work + room * STATES + place, (tail >> 32).to(tl.int32), fits)
+        tl.store(work + room * ARCS + place, arc, fits)
+        tl.store(work + room * SOURCES + place, source, fits)
+        tl.store(bests_of(work, room) + place, packed(cost, place), fits)
+        made += tl.sum(passes)
+    return made, best, limit
+
+
+@triton.jit
+def _merge(
+    work: tl.tensor, room: tl.tensor, begin: tl.tensor, made: tl.tensor, limit: tl.tensor, bits: tl.tensor,
+    LANES: tl.constexpr,
+) -> None:  # fmt: skip
+    """Some candidate of each state claims a slot. The others offer it their cost and place, by atomic minimum."""
+    lanes = tl.arange(0, LANES)
+    for at in range(begin, made, LANES):
+        i = at + lanes
+        live = i < made
+        state = tl.load(work + room * STATES + i, live, 0)
+        cost = as_float(tl.load(work + room * COSTS + i, live, 0))
+        slot, stride = ((state * HASH) >> (32 - bits)) & ((1 << bits) - 1), (state << 1) | 1
+        seeking, holder, left = live & (cost <= limit), i, 1
+        while left > 0:
+            # A compare-and-swap has no mask.
+            target = work + tl.where(seeking, room * TABLE + slot, room * COLUMNS + lanes)
+            found = tl.atomic_cas(target, tl.full([LANES], -1, tl.int32), i, sem="relaxed", scope="cta")
+            seeking &= found >= 0
+            is_own = tl.load(work + room * STATES + found, seeking, -1) == state
+            holder, seeking = tl.where(is_own, found, holder), seeking & ~is_own
+            slot = (slot + stride) & ((1 << bits) - 1)
+            left = tl.max(seeking.to(tl.int32))
+        tl.atomic_min(bests_of(work, room) + holder, packed(cost, i), holder != i, sem="relaxed", scope="cta")
+        tl.store(work + room * HOLDERS + i, holder, live)
+
+
+@triton.jit
+def _list_epsilons(
+    work: tl.tensor, room: tl.tensor, bounds: tl.tensor, begin: tl.tensor, made: tl.tensor, limit: tl.tensor,
+    LANES: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    """Make the frontier of the winners that epsilons leave. Returns how many they are, and how many arcs."""
+    sums = tl.zeros([], tl.int64)
+    for at in range(begin, made, LANES):
+        i = at + tl.arange(0, LANES)
+        state = tl.load(work + room * STATES + i, i < made, 0)
+        cost = as_float(tl.load(work + room * COSTS + i, i < made, 0))
+        live = (i < made) & (cost <= limit)
+        first, end = tl.load(bounds + 2 * state + 1, live, 0), tl.load(bounds + 2 * state + 2, live, 0)
+        live = (winner_of(work, room, i, first < end) == i) & (first < end)
+        own = tl.where(live, (end - first).to(tl.int64) << 32 | 1, 0)
+        earlier = sums + tl.cumsum(own) - own
+        enlist(work, room, earlier.to(tl.int32), (earlier >> 32).to(tl.int32), first, cost, i, live)
+        sums += tl.sum(own)
+    return sums.to(tl.int32), (sums >> 32).to(tl.int32)
+
+
+@triton.jit
+def make_candidates(
+    work: tl.tensor, room: tl.tensor, bounds: tl.tensor, arcs: tl.tensor, columns: tl.tensor, scores: tl.tensor,
+    scale: tl.tensor, penalty: tl.tensor, only: tl.tensor, width: tl.tensor, entries: tl.tensor, total: tl.tensor,
+    LANES: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
+    """From the tokens' frontier. Returns how many candidates read a score, how many there are in all, the best cost,
+    and the highest that counts. The best is −inf after a score of NaN or +inf.
+    """
+    read, made, bits = 0, 0, 0
+    best, limit = tl.full([], INF, tl.float32), tl.full([], LARGEST, tl.float32)
+    while total > 0:
+        begin = made
+        made, best, limit = _expand(
+            work, room, arcs, columns, scores, scale, penalty, only, width, entries, total, made, best, limit, LANES
+        )
+        if begin == 0:
+            read, width = made, tl.full([], INF, tl.float32)
+        total = 0
+        if (begin < made) & (made <= room) & (best > -INF):
+            unmerged = begin
+            if 2 * made > 1 << bits:
+                bits, unmerged = tl.full([], LEAST_BITS, tl.int32), 0
+                while 2 * made + (made >> 1) > 1 << bits:
+                    bits += 1
+                for at in range(0, 1 << bits, LANES):
+                    slots = at + tl.arange(0, LANES)
+                    tl.store(work + room * TABLE + slots, -1, slots < 1 << bits)
+            tl.debug_barrier()
+            _merge(work, room, unmerged, made, limit, bits, LANES)
+            tl.debug_barrier()
+            entries, total = _list_epsilons(work, room, bounds, begin, made, limit, LANES)
+        tl.debug_barrier()
+    return read, made, best, limit

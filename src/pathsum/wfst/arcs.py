@@ -1,0 +1,147 @@
+"""From a list of arcs to the tables that the search reads, with the checks that make reading them safe."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from pathsum import kernels
+from pathsum.kernels.searches import DESTINATION, LABEL, WEIGHT, WORD
+
+Array = NDArray[Any]
+
+MOST_STATES = 10**9
+MOST_ARCS = 2 * 10**9
+MOST_LABELS = 2**24
+
+
+def host_kernels() -> Any:
+    return kernels.on_host("graphs")
+
+
+def ranges(firsts: Array, counts: Array) -> Array:
+    """range(first, first + count) for each pair, joined."""
+    ends = np.cumsum(counts, dtype=np.int64)
+    joined: Array = np.repeat(firsts - ends + counts, counts) + np.arange(ends[-1] if len(ends) else 0)
+    return joined
+
+
+def rows(labels: Array, words: Array, weights: Array, destinations: Array) -> Array:
+    table = np.empty((len(labels), 4), np.int32)
+    table[:, LABEL], table[:, WORD], table[:, DESTINATION] = labels, words, destinations
+    weights_of(table)[:] = weights
+    return table
+
+
+def weights_of(arcs: Array) -> Array:
+    return arcs.view(np.float32)[:, WEIGHT]
+
+
+def check_size(states: int, arcs: int) -> None:
+    if states > MOST_STATES or arcs > MOST_ARCS:
+        raise ValueError(
+            f"has {states:,} states and {arcs:,} arcs, but a graph may have {MOST_STATES:,} and {MOST_ARCS:,}"
+        )
+
+
+def check_arcs(arcs: Array, finals: Array) -> None:
+    """Raise for the first arc or final weight that is out of range."""
+    states, unsigned = len(finals), arcs.view(np.uint32)
+    for field, limit, fault in [
+        (DESTINATION, states, f"leads to state {{}}, but the graph has {states} states"),
+        (LABEL, MOST_LABELS, "has the input label {}, but a label is from 0 to 2**24 − 1"),
+        (WORD, 2**31, "has the output label {}, but a label is 0 or more"),
+    ]:
+        if len(arcs) and unsigned[:, field].max() >= limit:
+            arc = np.argmax(unsigned[:, field] >= limit)
+            raise ValueError(f"arc {arc} {fault.format(arcs[arc, field])}")
+    for name, weights in [("arc", weights_of(arcs)), ("final state", finals)]:
+        if not weights.min(initial=0) > -np.inf:
+            place = np.argmin(weights > -np.inf)
+            raise ValueError(f"{name} {place} has the weight {weights[place]}, but a weight is finite or +inf")
+
+
+class Fst(NamedTuple):
+    """A transducer as a file holds it, unchecked."""
+
+    sources: Array
+    arcs: Array
+    finals: Array
+    start: int
+    words: dict[int, str] | None = None
+
+
+class Epsilons(NamedTuple):
+    """A graph's epsilon arcs, where some form a cycle, in an order in which costs settle quickly."""
+
+    sources: Array
+    indices: Array
+    states: int
+
+    @staticmethod
+    def if_cyclic(bounds: Array, arcs: Array) -> "Epsilons | None":
+        states = len(bounds) // 2
+        order, stack = np.empty(states, np.int64), np.empty((states, 2), np.int32)
+        count, is_cyclic = host_kernels().epsilon_order(bounds, arcs, order, stack, np.zeros(states, np.int8))
+        if not is_cyclic:
+            return None
+        order = order[:count]
+        degrees = bounds[2 * order + 2] - bounds[2 * order + 1]
+        return Epsilons(np.repeat(order, degrees), ranges(bounds[2 * order + 1], degrees), states)
+
+    def negative_at(self, arcs: Array, extra: Array | float = 0.0) -> int | None:
+        """A state on a cycle whose weights, each with its `extra`, add up to less than 0."""
+        own = arcs[self.indices]
+        weights = weights_of(own) + np.asarray(extra, np.float32)
+        scratch = np.zeros(self.states), np.full((2, self.states), -1, np.int64)
+        state = host_kernels().negative_cycle(self.sources, own[:, DESTINATION].copy(), weights, *scratch)
+        return None if state < 0 else int(state)
+
+
+class Layout(NamedTuple):
+    """The host's side of `Tables`. Every index in it is within range, and no epsilon cycle is negative."""
+
+    bounds: Array
+    arcs: Array
+    finals: Array
+    cyclic: Epsilons | None
+
+    @staticmethod
+    def of(fst: Fst) -> "Layout":
+        states, count = len(fst.finals), len(fst.arcs)
+        check_size(states, count)
+        if not 0 <= fst.start < states:
+            raise ValueError(f"the start state is {fst.start}, but the graph has {states} states")
+        check_arcs(fst.arcs, fst.finals)
+        bounds, arcs = np.zeros(2 * states + 4, np.int32), np.empty((count + 1, 4), np.int32)
+        host_kernels().sort_by_state(fst.sources.astype(np.int32, copy=False), fst.arcs, bounds, arcs)
+        bounds[2 * states + 1 :], arcs[count] = count + 1, (0, 0, 0, fst.start)
+        return Layout._without_negative_cycles(bounds[:-1], arcs, fst.finals.astype(np.float32))
+
+    @staticmethod
+    def checked(bounds: Array, arcs: Array, finals: Array) -> "Layout":
+        """For tables that come from a file."""
+        check_size(len(finals), len(arcs) - 1)
+        is_whole = len(bounds) == 2 * len(finals) + 3 and bounds[0] == 0 and np.all(bounds[:-1] <= bounds[1:])
+        if not is_whole or bounds[-3:].tolist() != [len(arcs) - 1, len(arcs), len(arcs)]:
+            raise ValueError("is damaged: its states do not match its arcs")
+        check_arcs(arcs, finals)
+        groups = np.arange(len(bounds) - 1) % 2 == 1
+        groups[-2] = True
+        if not np.array_equal(np.repeat(groups, np.diff(bounds)), arcs[:, LABEL] == 0):
+            raise ValueError("is damaged: its epsilon arcs are out of place")
+        return Layout._without_negative_cycles(bounds, arcs, finals)
+
+    @staticmethod
+    def _without_negative_cycles(bounds: Array, arcs: Array, finals: Array) -> "Layout":
+        cyclic = Epsilons.if_cyclic(bounds, arcs)
+        if cyclic is not None and cyclic.negative_at(arcs) is not None:
+            # 0.1 + 0.2 − 0.3 is below 0 in float32. Two units in the last place undo such rounding.
+            weights_of(arcs)[cyclic.indices] += np.abs(weights_of(arcs)[cyclic.indices]) * np.float32(2**-22)
+            if (state := cyclic.negative_at(arcs)) is not None:
+                raise ValueError(f"state {state} is on a cycle of epsilon arcs whose weight is negative")
+        return Layout(bounds, arcs, finals, cyclic)
+
+    def tensors(self, device: torch.device) -> list[torch.Tensor]:
+        return [torch.from_numpy(table).to(device) for table in (self.bounds, self.arcs, self.finals)]

@@ -1,0 +1,122 @@
+"""Beam search in a graph."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pathsum import arguments, kernels
+from pathsum.kernels.searches import STREAM, TOO_WIDE, WORD
+from pathsum.wfst import search
+from pathsum.wfst.arcs import Array
+from pathsum.wfst.graph import Graph
+from pathsum.wfst.hypothesis import Hypothesis, hypotheses
+
+_LARGEST = 1e30
+
+
+def _count(name: str, value: int, least: int) -> int:
+    if (count := arguments.whole_number(name, value)) < least:
+        raise ValueError(f"{name} is {value}, but must be {least} or more")
+    return min(count, 2**30)
+
+
+def _amount(name: str, value: float, least: float, most: float = _LARGEST) -> float:
+    if not least <= (amount := arguments.as_amount(name, value, -math.inf)) <= most:
+        raise ValueError(f"{name} is {value}, but must be from {least:g} to {most:g}")
+    return amount
+
+
+class Decoder:
+    """Finds the cheapest path through a graph for each utterance, by token passing.
+
+    A path costs its weights, plus `word_penalty` for each word, minus `acoustic_scale` times its scores.
+
+    Args:
+        graph: the search runs on its device.
+        beam: a token survives a frame if it is no further than this behind the best. It may be inf.
+        max_active: at most so many tokens survive a frame, the best ones.
+        min_active: at least so many do, if there are as many.
+        skip_blanks_above: a frame whose blank is more probable than this is read as a blank, and a run of such
+            frames costs the work of one. The graph must know its blank. At 1, nothing is skipped.
+
+    >>> arcs = [(0, 0, 1, 0, 0.0), (0, 1, 2, 1, 0.5), (1, 1, 2, 0, 0.0), (1, 0, 1, 0, 0.0)]
+    >>> graph = Graph.from_arcs(*zip(*arcs), {0: 0.0, 1: 0.0}, words={1: "ha"}, blank=0)
+    >>> (best,) = Decoder(graph).decode(torch.tensor([[[-9.0, 0], [-9, 0], [0, -9], [-9, 0]]]))
+    >>> best.text, best.cost, best.spans
+    ('ha ha', 1.0, ((0, 2), (3, 4)))
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        *,
+        beam: float = 17.0,
+        max_active: int = 10000,
+        min_active: int = 20,
+        acoustic_scale: float = 1.0,
+        word_penalty: float = 0.0,
+        skip_blanks_above: float = 1.0,
+    ) -> None:
+        if not isinstance(graph, Graph):
+            raise TypeError(f"graph must be a Graph, such as Graph.read gives, not {type(graph).__name__}")
+        self._graph, self._habits = graph, search.Habits()
+        self._first_record = record = np.zeros(1, STREAM)
+        record["frame"], record["width"], record["blank"] = -1, math.inf, -1
+        record["beam"] = beam if beam == math.inf else min(arguments.as_amount("beam", beam), _LARGEST)
+        record["max_active"] = _count("max_active", max_active, 1)
+        record["min_active"] = np.minimum(_count("min_active", min_active, 0), record["max_active"])
+        record["scale"] = _amount("acoustic_scale", acoustic_scale, 1 / _LARGEST)
+        record["penalty"] = word_penalty = _amount("word_penalty", word_penalty, -_LARGEST)
+        if _amount("skip_blanks_above", skip_blanks_above, 0.5, 1) < 1:
+            if graph._alphabet.blank is None:
+                raise ValueError("skip_blanks_above needs a graph that knows its blank: give blank= when making it")
+            record["blank"], record["sure_above"] = graph._alphabet.blank, math.log(skip_blanks_above)
+        cyclic, arcs = graph._layout.cyclic, graph._layout.arcs
+        if cyclic is not None and word_penalty < 0:
+            state = cyclic.negative_at(arcs, word_penalty * (arcs[cyclic.indices, WORD] != 0))
+            if state is not None:
+                raise ValueError(f"word_penalty is {word_penalty}, which makes an epsilon cycle negative at {state}")
+
+    def decode(self, log_probs: Tensor, lengths: arguments.WholeNumbers | None = None) -> list[Hypothesis]:
+        """A hypothesis for each utterance of B×T×V scores, which are on the graph's device.
+
+        If no final state survives, it is the best unfinished path. If no token does, it is empty and costs inf.
+        A score of NaN or +inf that the search reads makes it empty, with a cost of NaN.
+        """
+        scores, frames = self._checked(log_probs, lengths)
+        found: list[Hypothesis] = []
+        turn = kernels.load("wfst", scores.device).STREAMS_A_TURN
+        while len(found) < len(frames):
+            some = slice(len(found), len(found) + turn)
+            try:
+                found += self._decode_turn(scores[some], frames[some], len(found))
+            except torch.OutOfMemoryError:
+                if (turn := len(frames[some]) // 2) == 0:
+                    raise
+        return found
+
+    def _checked(self, log_probs: Tensor, lengths: arguments.WholeNumbers | None) -> tuple[Tensor, Array]:
+        arguments.check_scores("log_probs", log_probs, (3,), "B×T×V")
+        scores, (batch, frames, vocabulary) = kernels.within_reach(log_probs.detach()), log_probs.shape
+        if scores.device != self._graph.device:
+            raise ValueError(
+                f"log_probs is on {scores.device}, but the graph is on {self._graph.device}: "
+                f"make the decoder with graph.to('{scores.device}'), or move the scores"
+            )
+        if (column := max(self._graph._most_column, int(self._first_record["blank"][0]))) >= vocabulary:
+            raise ValueError(f"log_probs has {vocabulary} columns, but a label of the graph reads column {column}")
+        if lengths is None:
+            return scores, np.full(batch, frames)
+        return scores, arguments.lengths_on_host("lengths", lengths, batch, frames)
+
+    def _decode_turn(self, scores: Tensor, frames: Array, first: int) -> list[Hypothesis]:
+        searches = search.Searches.start(self._graph._tables, self._first_record, frames)
+        tails = searches.advance(scores[:, : frames.max()].float(), frames, self._habits, finish=True)
+        for index in np.flatnonzero(searches.streams["status"] == TOO_WIDE):
+            raise ValueError(
+                f"utterance {first + index} makes more than {search.MOST_SCRATCH:,} tokens in frame "
+                f"{searches.streams['frame'][index]}: lower the beam or max_active"
+            )
+        return hypotheses(self._graph, searches.streams, searches.whole(tails))

@@ -1,0 +1,100 @@
+"""OpenFst's text: lines of `source destination input output [weight]`, and of `state [weight]` for final states."""
+
+import collections
+import itertools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from pathsum.files import shown, text_blocks
+from pathsum.wfst.arcs import MOST_STATES, Array, Fst, rows
+
+
+def _numbers(convert: Callable[[bytes], Any], fields: Array, lines: Array, is_good: Any, what: str) -> Array:
+    """Convert a column at once. Only after a failure is it gone through, for the line to name."""
+    try:
+        values = np.fromiter(map(convert, fields), np.float64, len(fields))
+        if is_good(values).all():
+            return values
+    except (ValueError, OverflowError):
+        pass
+    for field, line in zip(fields, lines, strict=True):
+        try:
+            if is_good(float(convert(field))):
+                continue
+        except (ValueError, OverflowError):
+            pass
+        raise ValueError(f"line {line}: {shown(field)} is not {what}")
+    raise AssertionError("a column failed, and none of its fields did")
+
+
+def _states(fields: Array, lines: Array) -> Array:
+    what = f"a state: a whole number from 0 to {MOST_STATES - 1:,}"
+    return _numbers(int, fields, lines, lambda x: (x >= 0) & (x < MOST_STATES), what).astype(np.int32)
+
+
+class _Labels:
+    """One column of labels. Whether they are numbers or names shows only once all have been seen."""
+
+    def __init__(self, option: str, table: Mapping[int, str] | None) -> None:
+        self.option, self.table = option, table
+        self.seen: dict[bytes, int] = collections.defaultdict(itertools.count().__next__)
+        self.places: list[Array] = []
+
+    def add(self, fields: Array) -> None:
+        self.places.append(np.fromiter(map(self.seen.__getitem__, fields), np.int32, len(fields)))
+
+    def resolve(self, lines: Array) -> Array:
+        places = np.concatenate(self.places)
+        known = {name: int(name) for name in self.seen if name.isdigit() and len(name) <= 10 and int(name) < 2**31}
+        if len(known) < len(self.seen) and self.table is not None:
+            named = {name.encode(): label for label, name in self.table.items()}
+            # A file of numbers with one slip in it should be told of that slip.
+            if len(self.seen.keys() & named) >= len(known):
+                known = named
+        for place, name in enumerate(self.seen):
+            if name not in known:
+                lack = f"no table of {self.option} was given" if self.table is None else f"is not in {self.option}"
+                raise ValueError(f"line {lines[np.argmax(places == place)]}: {shown(name)} is no label, and {lack}")
+        labels: Array = np.array([known[name] for name in self.seen], np.int32)[places]
+        return labels
+
+
+def _field_counts(block: bytes) -> Array:
+    data = np.frombuffer(b" " + block + b"\n", np.uint8)
+    is_space = (data == 32) | ((data >= 9) & (data <= 13))
+    starts = np.flatnonzero(is_space[:-1] & ~is_space[1:])
+    return np.diff(np.searchsorted(starts, np.flatnonzero(data == 10)), prepend=0)
+
+
+def read(file: Any, tokens: Mapping[int, str] | None, words: Mapping[int, str] | None) -> Fst:
+    inputs, outputs = _Labels("tokens", tokens), _Labels("words", words)
+    pieces = []
+    for first, block in text_blocks(file):
+        counts = _field_counts(block)
+        lines, counts = first + np.flatnonzero(counts), counts[counts > 0]
+        for i in np.flatnonzero((counts == 3) | (counts > 5)):
+            raise ValueError(
+                f"line {lines[i]}: has {counts[i]} fields, but in OpenFst's text an arc has 4 or 5, and a final state "
+                "1 or 2"
+            )
+        fields, at = np.array(block.split(), object), np.cumsum(counts) - counts
+        is_arc, has_weight, weights = counts >= 4, (counts == 2) | (counts == 5), np.zeros(len(counts))
+        sources, destinations = _states(fields[at], lines), _states(fields[at[is_arc] + 1], lines[is_arc])
+        last = fields[(at + counts - 1)[has_weight]]
+        weights[has_weight] = _numbers(float, last, lines[has_weight], lambda x: x > -3e38, "a weight")
+        inputs.add(fields[at[is_arc] + 2])
+        outputs.add(fields[at[is_arc] + 3])
+        pieces.append((sources, destinations, np.where(weights > 3e38, np.inf, weights), is_arc, lines))
+    if not any(len(piece[0]) for piece in pieces):
+        raise ValueError("is empty")
+    sources, destinations, weights, is_arc, lines = map(np.concatenate, zip(*pieces, strict=True))
+    if max(sources.max(), destinations.max(initial=0)) > 2 * len(sources) + 1000:
+        # Numbers far apart would cost memory for each one between them.
+        dense = np.unique(np.concatenate([sources, destinations]), return_inverse=True)[1]
+        sources, destinations = dense[: len(sources)], dense[len(sources) :]
+    finals = np.full(max(sources.max(), destinations.max(initial=0)) + 1, np.inf, np.float32)
+    finals[sources[~is_arc]] = weights[~is_arc]
+    arcs = rows(inputs.resolve(lines[is_arc]), outputs.resolve(lines[is_arc]), weights[is_arc], destinations)
+    return Fst(sources[is_arc], arcs, finals, int(sources[0]))

@@ -1,0 +1,179 @@
+"""A decoding graph."""
+
+import copy
+import io
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from types import MappingProxyType
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+
+from pathsum import arguments, files
+from pathsum.kernels.searches import LABEL, WORD, Tables
+from pathsum.wfst import fst_text, openfst, saved
+from pathsum.wfst.alphabet import Alphabet, as_indices
+from pathsum.wfst.arcs import MOST_LABELS, MOST_STATES, Array, Fst, Layout, rows
+from pathsum.wfst.symbols import Symbols, as_table
+
+
+def _weights(name: str, values: Any) -> Array:
+    try:
+        given = values.detach().cpu().float() if isinstance(values, torch.Tensor) else values
+        with np.errstate(over="ignore"):
+            weights = np.asarray(given, np.float32)
+    except (TypeError, ValueError):
+        weights = np.array(0, np.float32)
+    if weights.ndim != 1:
+        raise TypeError(f"{name} must be a list of numbers")
+    return weights
+
+
+def _check_named(arcs: Array, words: dict[int, str] | None) -> None:
+    if words is not None:
+        used = arcs[:, WORD]
+        for word in sorted(set(np.unique(used[used > 0]).tolist()) - words.keys()):
+            raise ValueError(f"has the word {word}, which its table of words lacks")
+
+
+class Graph:
+    """A weighted transducer from the labels of frames to words. Weights are costs, and label 0 is epsilon.
+
+    `read` and `from_arcs` make one, and share these options:
+        words: names for the output labels: a file of `word id` lines, a mapping from ids, or a list.
+        columns: the column of the scores that each input label reads, for Kaldi's transition ids. Entry 0 is
+            not used. Without it, label i reads column i − 1.
+        blank: the blank's column. Word times leave it out, and blank skipping needs it.
+        separator: the column of the token between words.
+        word_starts: the columns of the tokens that begin a word, for models without a separator.
+    """
+
+    def __init__(self, layout: Layout, alphabet: Alphabet, words: dict[int, str] | None) -> None:
+        _check_named(layout.arcs, words)
+        self._layout, self._alphabet, self._words = layout, alphabet, words
+        self._most_column = int(alphabet.columns.max())
+        self._tables = self._tables_on(torch.device("cpu"))
+
+    @staticmethod
+    def _of(fst: Fst, *options: Any) -> "Graph":
+        layout = Layout.of(fst)
+        return Graph(layout, Alphabet.of(int(layout.arcs[:, LABEL].max()), *options), fst.words)
+
+    @staticmethod
+    def read(
+        path: str | os.PathLike[str],
+        words: Symbols | None = None,
+        *,
+        tokens: Symbols | None = None,
+        columns: ArrayLike | None = None,
+        blank: int | None = None,
+        separator: int | None = None,
+        word_starts: Iterable[int] = (),
+    ) -> "Graph":
+        """Read a file that `save` wrote, or OpenFst's binary or text form. It may be packed by gzip or xz.
+
+        `tokens` names the input labels, for a text file that has names in place of numbers.
+
+        Raises:
+            ValueError: for a file that is damaged or of another kind, or a graph with a negative epsilon cycle.
+        """
+        names, inputs, word_starts = as_table("words", words), as_table("tokens", tokens), list(word_starts)
+        with files.unpacked(Path(path)) as file:
+            head = file.peek(len(saved.MAGIC))
+            if head.startswith(saved.MAGIC):
+                if word_starts or any(option is not None for option in (words, tokens, columns, blank, separator)):
+                    raise ValueError("is a saved graph, which holds its own words and options: give none")
+                return Graph(*saved.read(file, isinstance(file, io.BufferedReader) and file.seekable()))
+            if head.startswith(openfst.MAGIC):
+                fst = openfst.read(file)
+            elif head.lstrip(b"\xef\xbb\xbf\xff\xfe\0 \t\r\n")[:1] in b"0123456789":
+                fst = fst_text.read(file, inputs, names)
+            else:
+                raise ValueError("is not a graph: neither pathsum's own file, nor OpenFst's binary or text form")
+            return Graph._of(fst._replace(words=names or fst.words), columns, blank, separator, word_starts)
+
+    @staticmethod
+    def from_arcs(
+        sources: ArrayLike,
+        destinations: ArrayLike,
+        labels: ArrayLike,
+        outputs: ArrayLike,
+        weights: ArrayLike,
+        finals: Mapping[int, float] | ArrayLike,
+        *,
+        start: int = 0,
+        words: Symbols | None = None,
+        columns: ArrayLike | None = None,
+        blank: int | None = None,
+        separator: int | None = None,
+        word_starts: Iterable[int] = (),
+    ) -> "Graph":
+        """Make a graph from five lists, arrays or tensors that have an entry for each arc, in any order.
+
+        `finals` maps each final state to its weight, or lists every state's weight, +inf where it is not final.
+
+        >>> arcs = [(0, 1, 2, 1, 0.5), (1, 1, 1, 0, 0.0)]
+        >>> Graph.from_arcs(*zip(*arcs), {1: 0.0}, words={1: "yes"})
+        Graph(2 states, 2 arcs, on cpu)
+        """
+        start = arguments.whole_number("start", start)
+        dense = None if isinstance(finals, Mapping) else _weights("finals", finals)
+        states = MOST_STATES if dense is None else len(dense)
+        given = {
+            "sources": as_indices("sources", sources, states),
+            "labels": as_indices("labels", labels, MOST_LABELS),
+            "outputs": as_indices("outputs", outputs),
+            "weights": _weights("weights", weights),
+            "destinations": as_indices("destinations", destinations, states),
+        }
+        origins, *fields = given.values()
+        for name, values in given.items():
+            if len(values) != len(origins):
+                raise ValueError(f"{name} has {len(values)} entries, but sources has {len(origins)}")
+        if isinstance(finals, Mapping):
+            ends = as_indices("the states of finals", list(finals), states)
+            dense = np.full(1 + max(s.max(initial=0) for s in (origins, fields[-1], ends)), np.inf, np.float32)
+            dense[ends] = _weights("the weights of finals", list(finals.values()))
+        assert dense is not None
+        fst = Fst(origins, rows(*fields), dense, start, as_table("words", words))
+        return Graph._of(fst, columns, blank, separator, word_starts)
+
+    def _tables_on(self, device: torch.device) -> Tables:
+        return Tables(*self._layout.tensors(device), torch.from_numpy(self._alphabet.columns).to(device))
+
+    def to(self, device: str | torch.device) -> "Graph":
+        """The graph on another device, where its searches will run. A device without kernels means the CPU."""
+        device = torch.device(device)
+        device = torch.empty(0, device=device).device if device.type == "cuda" else torch.device("cpu")
+        if device == self.device:
+            return self
+        moved = copy.copy(self)
+        moved._tables = self._tables_on(device)
+        return moved
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the graph with its words and options, whole or not at all. `read` maps the file into memory."""
+        saved.write(Path(path), self._layout, self._alphabet, self._words)
+
+    @property
+    def device(self) -> torch.device:
+        return self._tables.arcs.device
+
+    @property
+    def num_states(self) -> int:
+        return len(self._layout.finals)
+
+    @property
+    def num_arcs(self) -> int:
+        return len(self._layout.arcs) - 1
+
+    @property
+    def words(self) -> Mapping[int, str] | None:
+        """The name of each word id, if the graph has names."""
+        return None if self._words is None else MappingProxyType(self._words)
+
+    def __repr__(self) -> str:
+        return f"Graph({self.num_states:,} states, {self.num_arcs:,} arcs, on {self.device})"

@@ -1,0 +1,115 @@
+"""From best paths to words, their times and the frames' labels, for a whole batch at once."""
+
+import itertools
+from typing import NamedTuple
+
+import numpy as np
+
+from pathsum.wfst.alphabet import BEGINS_WORD, ENDS_WORD, SILENT, SPELLS, Alphabet
+from pathsum.wfst.arcs import Array, ranges
+
+
+class Paths(NamedTuple):
+    """Several paths, joined. Each begins with an epsilon step."""
+
+    steps: Array
+    """Rows of label, word and first frame. A step lasts until the next begins."""
+    counts: Array
+
+    def chosen(self, which: Array) -> "Paths":
+        firsts = np.cumsum(self.counts) - self.counts
+        return Paths(self.steps[ranges(firsts[which], self.counts[which])], self.counts[which])
+
+
+class Reading(NamedTuple):
+    words: tuple[int, ...]
+    spellings: tuple[str, ...]
+    spans: tuple[tuple[int, int], ...]
+    labels: tuple[int, ...]
+
+
+class _Tokens(NamedTuple):
+    """The steps that are part of some word: their places, frames, and segments between word boundaries."""
+
+    places: Array
+    starts: Array
+    ends: Array
+    segments: Array
+    opens_segment: Array
+    spelled: Array
+    """The column that a step adds to an unknown word, or −1."""
+
+
+def _tokens(alphabet: Alphabet, labels: Array, starts: Array, lengths: Array, owners: Array) -> _Tokens:
+    roles, columns = alphabet.roles[labels], alphabet.columns[labels]
+    places = np.flatnonzero(roles & SILENT == 0)
+    separators = np.cumsum(roles & ENDS_WORD != 0)[places]
+    roles, columns, starts, owners = roles[places], columns[places], starts[places], owners[places]
+    ends = starts + lengths[places]
+    opens = np.ones(len(places), bool)
+    opens[1:] = (owners[1:] != owners[:-1]) | (separators[1:] != separators[:-1])
+    is_new = opens.copy()
+    is_new[1:] |= (columns[1:] != columns[:-1]) | (starts[1:] != ends[:-1])
+    opens |= is_new & (roles & BEGINS_WORD != 0)
+    spelled = np.where(is_new & (roles & SPELLS != 0), columns, -1)
+    return _Tokens(places, starts, ends, np.cumsum(opens) - 1, opens, spelled)
+
+
+def _own_tokens(tokens: _Tokens, at: Array, owners: Array, paths: int) -> tuple[Array, Array]:
+    """For the words at some steps, each one's first token and the token after its last.
+
+    A determinised graph puts a word's label anywhere inside it. So where a path has as many segments as words, they
+    pair up in order. Otherwise a word takes the segment that its label is in, and words that share one part it at
+    their labels.
+    """
+    openers = np.flatnonzero(tokens.opens_segment)
+    segment_counts = np.bincount(owners[tokens.places[openers]], minlength=paths)
+    word_counts = np.bincount(owners[at], minlength=paths)
+    path = owners[at]
+    first_segment = (np.cumsum(segment_counts) - segment_counts)[path]
+    in_order = first_segment + np.arange(len(at)) - (np.cumsum(word_counts) - word_counts)[path]
+    by_place = np.searchsorted(tokens.places[openers], at, "right") - 1
+    segment = np.where((segment_counts == word_counts)[path], in_order, np.maximum(by_place, first_segment))
+    edges = np.append(openers, [len(tokens.places)] * 2)
+    firsts = edges[segment]
+    lasts = np.where(segment_counts[path] > 0, edges[segment + 1], firsts)
+    shares = np.flatnonzero((segment[1:] == segment[:-1]) & (path[1:] == path[:-1]))
+    firsts[shares + 1] = lasts[shares] = np.searchsorted(tokens.places, at[shares + 1]).clip(None, lasts[shares])
+    return firsts, lasts
+
+
+def _cut(values: Array | list[object], counts: Array) -> list[tuple]:  # type: ignore[type-arg]
+    items = tuple(values.tolist() if isinstance(values, np.ndarray) else values)
+    return [items[begin:end] for begin, end in itertools.pairwise([0, *np.cumsum(counts).tolist()])]
+
+
+def read(paths: Paths, frames: Array, alphabet: Alphabet, names: dict[int, str] | None) -> list[Reading]:
+    """`frames` is where each path ends. An empty path has no words and no labels."""
+    labels, words, starts = np.ascontiguousarray(paths.steps.T)
+    counts, count = paths.counts, len(paths.counts)
+    owners, lengths = np.repeat(np.arange(count), counts), np.roll(starts, -1)
+    lengths[np.cumsum(counts)[counts > 0] - 1] = frames[counts > 0]
+    lengths -= starts
+    tokens, at = _tokens(alphabet, labels, starts, lengths, owners), np.flatnonzero(words)
+    firsts, lasts = _own_tokens(tokens, at, owners, count)
+    # A word without a token sits where its label is, or where the word that took its tokens ends.
+    spans = np.stack([starts[at], starts[at]])
+    has_tokens = firsts < lasts
+    spans[0, has_tokens], spans[1, has_tokens] = tokens.starts[firsts[has_tokens]], tokens.ends[lasts[has_tokens] - 1]
+    ids = words[at].tolist()
+    spellings: list[object] = list(map(str if names is None else names.__getitem__, ids))
+    if alphabet.pieces is not None:
+        spelling = np.flatnonzero(has_tokens)
+        for word in spelling[tokens.spelled[firsts[spelling]] >= 0].tolist():
+            columns = tokens.spelled[firsts[word] : lasts[word]].tolist()
+            spellings[word] = "".join(alphabet.pieces[c] for c in columns if c >= 0) or spellings[word]
+    word_counts = np.bincount(owners[at], minlength=count)
+    return list(
+        map(
+            Reading,
+            _cut(ids, word_counts),
+            _cut(spellings, word_counts),
+            _cut(list(zip(*spans.tolist(), strict=True)), word_counts),
+            _cut(np.repeat(alphabet.labels[labels], lengths), np.where(counts > 0, frames, 0)),
+        )
+    )
