@@ -51,3 +51,13 @@ def ctc_fst(lexicon, tokens):
             sources, last = [after, on], token
         arcs += [(source, 0, 0, 0, 0.0) for source in sources]
     return Fst(arcs, ends)
+
+
+SAVED_AS = {
+    "marked": lambda text: text.encode("utf-8-sig"),
+    "wide": lambda text: text.encode("utf-16"),
+    "windows": lambda text: text.replace("\n", "\r\n").encode(),
+    "airy": lambda text: ("\n" + text.replace("\t", " ").replace(" ", " \t ").replace("\n", " \n\n")).encode(),
+    "unended": lambda text: text.rstrip().encode(),
+}
+"""Ways in which people save a text."""

@@ -24,8 +24,11 @@ def unpacked(path: Path) -> Iterator[Any]:
         try:
             if head.startswith(b"\x1f\x8b"):
                 yield gzip.GzipFile(fileobj=file)
+            elif head.startswith(b"\xfd7zXZ\0"):
+                with lzma.open(file) as inner:
+                    yield inner
             else:
-                yield lzma.LZMAFile(file) if head.startswith(b"\xfd7zXZ\0") else file
+                yield file
         except (EOFError, gzip.BadGzipFile, zlib.error, lzma.LZMAError):
             raise ValueError(f"{path}: its compressed data is cut short or damaged") from None
         except ValueError as error:

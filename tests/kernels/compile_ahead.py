@@ -12,6 +12,7 @@ from triton.backends.compiler import GPUTarget
 import pathsum
 from pathsum.kernels import gpu
 from pathsum.kernels.gpu.launch import Kernel
+from pathsum.kernels.searches import STREAM
 
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),
@@ -61,6 +62,14 @@ def search_calls():
         pathsum.beam_step(torch.zeros(2, 4, 5000, dtype=dtype), torch.zeros(2, 4), 8, bias=bias)
 
 
+def decoding_calls():
+    kernels = pathsum.kernels.load("wfst", torch.device("cuda"))
+    tables = pathsum.wfst.Graph.from_arcs([0], [0], [1], [0], [0], [0])._tables
+    streams = torch.zeros(1, len(STREAM), dtype=torch.long)
+    kernels.advance(streams, tables, torch.zeros(1, 1, 1), 1024, 0)
+    kernels.settle(streams, tables, tables.arcs)
+
+
 def main(name):
     modules = [importlib.import_module(found.name) for found in pkgutil.iter_modules(gpu.__path__, gpu.__name__ + ".")]
     waiting = {value for module in modules for value in vars(module).values() if isinstance(value, Kernel)}
@@ -73,6 +82,7 @@ def main(name):
     pretend_card(name)
     loss_calls()
     search_calls()
+    decoding_calls()
     assert not waiting, f"no call launches {[kernel.jit.__name__ for kernel in waiting]}"
 
 

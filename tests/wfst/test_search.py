@@ -15,7 +15,7 @@ TOKENS = ["_", "|", "A", "B", "C", "D", "E", "L", "T", "R"]
 
 
 def on_the_cpu(fst, scores, lengths=None, **options):
-    with mock.patch.object(kernels, "backend", lambda device: "cpu"):
+    with mock.patch.object(kernels, "backend", return_value="cpu"):
         return Decoder(graph_of(fst), **options).decode(scores.cpu(), lengths)
 
 
@@ -175,13 +175,17 @@ def test_without_a_final_state_the_best_unfinished_path_is_kept(device):
     assert (found.text, found.spans, found.cost, found.reached_final) == ("AB", ((0, 2),), 0, False)
 
 
-@pytest.mark.parametrize(("threshold", "skipped"), [(1.0, 0), (0.99, 3)])
+@pytest.mark.parametrize(("threshold", "skipped"), [(1.0, 0), (0.99, 5)])
 def test_a_skipped_blank_still_parts_equal_tokens(device, threshold, skipped):
     graph = graph_of(ctc_fst([("A L |", 2), ("A L L |", 2)], TOKENS), device, blank=0, separator=1)
-    scores = frames("_ _ A L _ _ _ L |", TOKENS) - 0.001
+    scores = frames("_ _ A L _ _ _ L | _ _ _ A L |", TOKENS) - 0.001
     (found,) = Decoder(graph, beam=5, min_active=0, skip_blanks_above=threshold).decode(scores.to(device))
-    assert (found.words, found.spans, found.labels) == ((2,), ((2, 8),), (1, 1, 3, 8, 1, 1, 1, 8, 2))
-    assert (found.cost, found.statistics.skipped_frames) == (pytest.approx(0.009), skipped)
+    assert (found.words, found.spans, found.labels) == (
+        (2, 1),
+        ((2, 8), (12, 14)),
+        (1, 1, 3, 8, 1, 1, 1, 8, 2, 1, 1, 1, 3, 8, 2),
+    )
+    assert (found.cost, found.statistics.skipped_frames) == (pytest.approx(0.015), skipped)
 
 
 @pytest.mark.parametrize(("search_name", "scale"), [("narrow", 1.0), ("wide", 0.25)])

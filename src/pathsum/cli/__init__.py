@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 
 import pathsum
-from pathsum.cli import align, info
+from pathsum.cli import align, common, graph, info, transcribe
 
 
 def _describe(error: Exception) -> str:
@@ -28,11 +28,9 @@ def main(words: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser("pathsum", description=pathsum.__doc__, allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"pathsum {pathsum.__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for command in (align, info):
+    for command in (align, transcribe, graph, info):
         name = command.__name__.rpartition(".")[2]
-        subparser = commands.add_parser(name, help=command.__doc__, description=command.__doc__, allow_abbrev=False)
-        command.add_arguments(subparser)
-        subparser.set_defaults(run=command.run)
+        command.add_arguments(common.add_command(commands, name, command.__doc__, run=command.run))
     options = parser.parse_args(words)
     try:
         options.run(options)

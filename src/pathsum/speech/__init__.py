@@ -1,9 +1,10 @@
-"""From audio and text to word times. Needs the `speech` extra."""
+"""From audio, with or without its text, to words with times. Needs the `speech` extra."""
 
 from pathsum.extras import needs_extra
 
 with needs_extra("speech"):
     from pathsum.speech.aligner import Aligner
     from pathsum.speech.alignment import Alignment, Word
+    from pathsum.speech.transcriber import Transcriber, Transcript
 
-__all__ = ["Aligner", "Alignment", "Word"]
+__all__ = ["Aligner", "Alignment", "Transcriber", "Transcript", "Word"]

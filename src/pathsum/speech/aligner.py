@@ -4,23 +4,18 @@ import itertools
 import os
 from pathlib import Path
 
-import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
-from pathsum import arguments
 from pathsum.align.forced import forced_align
 from pathsum.align.spans import TokenSpan, merge_tokens
 from pathsum.speech.alignment import Alignment, Word
-from pathsum.speech.audio import Samples, read_audio, resampled
-from pathsum.speech.model import AcousticModel, Progress, choose_device
-from pathsum.speech.spelling import Speller
+from pathsum.speech.audio import samples_of
+from pathsum.speech.model import DEFAULT_MODEL, SHORTEST_SECONDS, AcousticModel, Progress, choose_device
 from pathsum.speech.text import read_text
 
-DEFAULT_MODEL = "facebook/wav2vec2-base-960h"
 WILDCARD_SCORE = -1.0
 """What a word that cannot be spelled scores on any frame: below a pause's blank, above a wrong letter."""
-SHORTEST_SECONDS = 0.1
 
 
 class Aligner:
@@ -35,7 +30,7 @@ class Aligner:
         self, model: str | os.PathLike[str] = DEFAULT_MODEL, *, device: str | torch.device | None = None
     ) -> None:
         self._model = AcousticModel(model, choose_device(device))
-        self._speller = Speller(self._model.tokenizer, self._model.columns, self._model.blank)
+        self._speller = self._model.speller
 
     def align(
         self,
@@ -59,7 +54,9 @@ class Aligner:
         source = "the text" if isinstance(text, str) else str(text)
         words = (text if isinstance(text, str) else read_text(Path(text))).split()
         target, places = self._spell(words, source)
-        samples, model = self._samples(audio, sample_rate), self._model
+        (name, samples), model = samples_of(audio, sample_rate, self._model.rate), self._model
+        if len(samples) < SHORTEST_SECONDS * model.rate:
+            raise ValueError(f"{name}: lasts less than {SHORTEST_SECONDS} s, too short to align")
         # The estimate spares a long wait for the model; only its output gives the exact count.
         self._check_fit(target, len(samples) // model.hop + 2, len(samples), source)
         scores = model.emissions(samples, progress)
@@ -95,32 +92,13 @@ class Aligner:
                 )
         return target, places
 
-    def _samples(self, audio: str | os.PathLike[str] | ArrayLike, sample_rate: int | None) -> Samples:
-        if isinstance(audio, str | os.PathLike):
-            if sample_rate is not None:
-                raise ValueError("sample_rate goes with samples only: a file states its own")
-            name, samples = str(audio), read_audio(Path(audio), self._model.rate)
-        else:
-            if sample_rate is None or arguments.whole_number("sample_rate", sample_rate) <= 0:
-                raise ValueError(f"samples need a sample_rate above 0, not {sample_rate}")
-            given = np.asarray(audio.detach().cpu().float() if isinstance(audio, torch.Tensor) else audio, np.float32)
-            if given.ndim != 1 or not np.isfinite(given).all():
-                raise ValueError(f"audio must be one channel of finite samples (its shape is {given.shape})")
-            name, samples = "audio", resampled(given, sample_rate, self._model.rate)
-        if len(samples) < SHORTEST_SECONDS * self._model.rate:
-            raise ValueError(f"{name}: lasts less than {SHORTEST_SECONDS} s, too short to align")
-        return samples
-
     def _check_fit(self, target: list[int], frames: int, samples: int, source: str) -> None:
         needed = len(target) + sum(a == b for a, b in itertools.pairwise(target))
         if needed > frames:
             raise ValueError(
-                f"{source}: is too long for the audio: it needs {needed} frames ({self._seconds(needed):.2f} s), "
+                f"{source}: is too long for the audio: it needs {needed} frames ({self._model.seconds(needed):.2f} s), "
                 f"and the audio lasts {samples / self._model.rate:.2f} s"
             )
-
-    def _seconds(self, frames: int) -> float:
-        return round(frames * self._model.hop / self._model.rate, 6)
 
     def _timed(self, words: list[str], spans_of_words: list[list[TokenSpan]]) -> list[Word]:
         """Lone punctuation takes no time, and sits where the word before it ends."""
@@ -129,5 +107,5 @@ class Aligner:
             start, end = (spans[0].start, spans[-1].end) if spans else (end, end)
             heard = [span for span in spans if span.token not in (self._speller.separator, self._model.columns)]
             score = sum(span.score * len(span) for span in heard) / sum(map(len, heard)) if heard else float(not spans)
-            timed.append(Word(word, self._seconds(start), self._seconds(end), round(score, 6)))
+            timed.append(Word(word, self._model.seconds(start), self._model.seconds(end), round(score, 6)))
         return timed

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import os
 import struct
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,7 +11,10 @@ from typing import Any
 import av
 import numpy as np
 import soxr
-from numpy.typing import NDArray
+import torch
+from numpy.typing import ArrayLike, NDArray
+
+from pathsum import arguments
 
 Samples = NDArray[np.float32]
 
@@ -54,6 +58,20 @@ def read_audio(path: Path, rate: int) -> Samples:
 def resampled(samples: Samples, given_rate: int, rate: int) -> Samples:
     result: Samples = samples if given_rate == rate else soxr.resample(samples, given_rate, rate)
     return result
+
+
+def samples_of(audio: str | os.PathLike[str] | ArrayLike, sample_rate: int | None, rate: int) -> tuple[str, Samples]:
+    """A file or a caller's samples at a model's rate, and what to call them in an error."""
+    if isinstance(audio, str | os.PathLike):
+        if sample_rate is not None:
+            raise ValueError("sample_rate goes with samples only: a file states its own")
+        return str(audio), read_audio(Path(audio), rate)
+    if sample_rate is None or arguments.whole_number("sample_rate", sample_rate) <= 0:
+        raise ValueError(f"samples need a sample_rate above 0, not {sample_rate}")
+    given = np.asarray(audio.detach().cpu().float() if isinstance(audio, torch.Tensor) else audio, np.float32)
+    if given.ndim != 1 or not np.isfinite(given).all():
+        raise ValueError(f"audio must be one channel of finite samples (its shape is {given.shape})")
+    return "audio", resampled(given, sample_rate, rate)
 
 
 def _promised_seconds(container: Any, head: bytes) -> float:

@@ -1,7 +1,9 @@
 """A Hugging Face CTC model: from samples to each frame's log-probabilities."""
 
+import contextlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,7 +11,10 @@ import transformers
 from torch import Tensor
 
 from pathsum.speech.audio import Samples
+from pathsum.speech.spelling import Speller
 
+DEFAULT_MODEL = "facebook/wav2vec2-base-960h"
+SHORTEST_SECONDS = 0.1
 WINDOW_SECONDS = 20
 CONTEXT_SECONDS = 2
 """Heard on each side of a window, and then dropped."""
@@ -30,22 +35,41 @@ def choose_device(name: str | torch.device | None) -> torch.device:
     return torch.device(name)
 
 
+@contextlib.contextmanager
+def _loading(name: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # The hub, the file formats and each model class raise their own kinds.
+        reason = (str(error).strip() or type(error).__name__).splitlines()[0]
+        raise ValueError(f"model {name}: cannot be loaded as a CTC model with safetensors weights: {reason}") from error
+
+
+def _speller(name: str, config: Any, columns: int) -> Speller:
+    blank = getattr(config, "pad_token_id", None)
+    if blank is None or not 0 <= blank < columns:
+        raise ValueError(f"model {name}: its blank (pad_token_id) is {blank}, not one of its {columns} outputs")
+    with _loading(name):
+        return Speller(transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False), columns, blank)
+
+
+def load_speller(name: str) -> Speller:
+    """A model's tokens, without its weights."""
+    with _loading(name):
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        columns = config.vocab_size
+    return _speller(name, config, columns)
+
+
 class AcousticModel:
     """A model with its tokenizer. Its frame length and its number of columns are measured, not assumed."""
 
     def __init__(self, name: str | os.PathLike[str], device: torch.device) -> None:
         name, self.device = os.fspath(name), device
-        try:
+        with _loading(name):
             network, report = transformers.AutoModelForCTC.from_pretrained(
                 name, use_safetensors=True, trust_remote_code=False, dtype=torch.float32, output_loading_info=True
             )
             self.extractor = transformers.AutoFeatureExtractor.from_pretrained(name, trust_remote_code=False)
-            self.tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-        except Exception as error:  # The hub, the file formats and each model class raise their own kinds.
-            reason = (str(error).strip() or type(error).__name__).splitlines()[0]
-            raise ValueError(
-                f"model {name}: cannot be loaded as a CTC model with safetensors weights: {reason}"
-            ) from error
         if missing := sorted(key for key in report["missing_keys"] if "masked_spec_embed" not in key):
             raise ValueError(f"model {name}: is not trained for CTC: it has no weights for {missing[0]}")
         self.network = network.to(device).eval()
@@ -55,11 +79,11 @@ class AcousticModel:
         if rest or len(long) <= len(short):
             raise ValueError(f"model {name}: its frames are not a fixed number of samples apart")
         self.columns = long.shape[1]
-        self.blank: int = network.config.pad_token_id
-        if self.blank is None or not 0 <= self.blank < self.columns:
-            raise ValueError(
-                f"model {name}: its blank (pad_token_id) is {self.blank}, not one of its {self.columns} outputs"
-            )
+        self.speller = _speller(name, network.config, self.columns)
+        self.blank = self.speller.tokens.blank
+
+    def seconds(self, frames: int) -> float:
+        return round(frames * self.hop / self.rate, 6)
 
     @torch.inference_mode()
     def _run(self, samples: Samples) -> Tensor:

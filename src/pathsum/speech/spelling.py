@@ -6,6 +6,8 @@ from typing import Any
 
 from anyascii import anyascii
 
+from pathsum.wfst.tokens import Tokens
+
 _APOSTROPHES = re.compile("[\u2018\u2019\u02bc\u0060\u00b4]")
 _SPOKEN_SIGNS = "%&@+"
 
@@ -15,7 +17,7 @@ def _is_spoken(character: str) -> bool:
     return category[0] in "LNM" or category == "Sc" or character in _SPOKEN_SIGNS
 
 
-def _parts(word: str) -> list[str]:
+def spoken_parts(word: str) -> list[str]:
     """What is said of a word: marks part it, but for apostrophes within, and invisible characters vanish."""
     word = _APOSTROPHES.sub("'", unicodedata.normalize("NFC", word))
     visible = (c for c in word if unicodedata.category(c) != "Cf" and not "\ufe00" <= c <= "\ufe0f")
@@ -41,6 +43,8 @@ class Speller:
         delimiter = getattr(tokenizer, "word_delimiter_token", None)
         self.separator: int | None = vocabulary.get(str(delimiter)) if delimiter else None
         """The token between words, if the model has one."""
+        names = {index: token for token, index in vocabulary.items()}
+        self.tokens = Tokens(tuple(names.get(column, "") for column in range(columns)), blank, self.separator)
         self._ordinary = set(vocabulary.values()) - {blank, self.separator, *tokenizer.all_special_ids}
         self._letters = {token: index for token, index in vocabulary.items() if index in self._ordinary}
         has_delimiter = delimiter is not None and not getattr(tokenizer, "do_phonemize", False)
@@ -62,7 +66,7 @@ class Speller:
     def spell(self, word: str) -> list[int] | None:
         """A word's tokens: none for lone punctuation, and None if the model lacks one of its characters."""
         tokens: list[int] = []
-        for part in _parts(word):
+        for part in spoken_parts(word):
             if tokens and self.separator is not None:
                 tokens.append(self.separator)
             for unit in part if self._by_character else [part]:

@@ -45,6 +45,16 @@ class Alphabet(NamedTuple):
     pieces: tuple[str, ...] | None = None
     """What each of them adds to the text of an unknown word."""
 
+    def columns_of(self, labels: Iterable[int]) -> Array:
+        """From the labels that users see."""
+        table = np.zeros(self.labels.max() + 1, np.int64)
+        table[self.labels] = self.columns
+        columns: Array = table[list(labels)]
+        return columns
+
+    def spells(self, labels: Array) -> bool:
+        return bool((self.roles & SPELLS != 0)[labels].any())
+
     @staticmethod
     def of(
         most_label: int, columns: Any, blank: int | None, separator: int | None, word_starts: Iterable[int]

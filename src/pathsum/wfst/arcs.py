@@ -3,7 +3,6 @@
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from pathsum import kernels
@@ -142,6 +141,3 @@ class Layout(NamedTuple):
             if (state := cyclic.negative_at(arcs)) is not None:
                 raise ValueError(f"state {state} is on a cycle of epsilon arcs whose weight is negative")
         return Layout(bounds, arcs, finals, cyclic)
-
-    def tensors(self, device: torch.device) -> list[torch.Tensor]:
-        return [torch.from_numpy(table).to(device) for table in (self.bounds, self.arcs, self.finals)]

@@ -142,7 +142,7 @@ class Graph:
         return Graph._of(fst, columns, blank, separator, word_starts)
 
     def _tables_on(self, device: torch.device) -> Tables:
-        return Tables(*self._layout.tensors(device), torch.from_numpy(self._alphabet.columns).to(device))
+        return Tables._make(torch.from_numpy(table).to(device) for table in (*self._layout[:3], self._alphabet.columns))
 
     def to(self, device: str | torch.device) -> "Graph":
         """The graph on another device, where its searches will run. A device without kernels means the CPU."""

@@ -10,11 +10,22 @@ from pathsum.wfst.arcs import Array, ranges
 
 
 class Paths(NamedTuple):
-    """Several paths, joined. Each begins with an epsilon step."""
+    """Several paths, joined."""
 
     steps: Array
-    """Rows of label, word and first frame. A step lasts until the next begins."""
+    """Rows of label, word and first frame. A step that reads a score lasts until the next such step."""
     counts: Array
+
+    def owners(self) -> Array:
+        return np.repeat(np.arange(len(self.counts)), self.counts)
+
+    def times(self, frames: Array) -> tuple[Array, Array]:
+        """Each step's first frame and its length, for paths that end at `frames`."""
+        # Skipped frames belong to the blank before them, so an epsilon waits for the next frame that is read.
+        offsets = self.owners() << 32
+        last = offsets + np.repeat(frames, self.counts)
+        starts = np.minimum.accumulate(np.where(self.steps[:, 0] > 0, offsets + self.steps[:, 2], last)[::-1])[::-1]
+        return starts - offsets, np.minimum(np.append(starts[1:], last[-1:]), last) - starts
 
     def chosen(self, which: Array) -> "Paths":
         firsts = np.cumsum(self.counts) - self.counts
@@ -85,11 +96,10 @@ def _cut(values: Array | list[object], counts: Array) -> list[tuple]:  # type: i
 
 def read(paths: Paths, frames: Array, alphabet: Alphabet, names: dict[int, str] | None) -> list[Reading]:
     """`frames` is where each path ends. An empty path has no words and no labels."""
-    labels, words, starts = np.ascontiguousarray(paths.steps.T)
+    labels, words = np.ascontiguousarray(paths.steps.T[:2])
     counts, count = paths.counts, len(paths.counts)
-    owners, lengths = np.repeat(np.arange(count), counts), np.roll(starts, -1)
-    lengths[np.cumsum(counts)[counts > 0] - 1] = frames[counts > 0]
-    lengths -= starts
+    owners = paths.owners()
+    starts, lengths = paths.times(frames)
     tokens, at = _tokens(alphabet, labels, starts, lengths, owners), np.flatnonzero(words)
     firsts, lasts = _own_tokens(tokens, at, owners, count)
     # A word without a token sits where its label is, or where the word that took its tokens ends.

@@ -100,10 +100,10 @@ def _advance_streams(
 
 def _scratch(room: int) -> Scratch:
     """Each buffer has a place to spare, where candidates that do not fit go."""
-    whole = np.empty((11, room + 80), np.int32)[:, : room + 1]
+    whole = np.empty((10, room + 80), np.int32)[:, : room + 1]
     real = whole.view(np.float32)
     nodes, table, bins = np.empty((2, room), np.int32), np.empty(max(4 * room, 256), np.int32), np.empty(BINS, np.int32)
-    return Scratch(real[0], *whole[1:6], real[6], *whole[7:10], nodes, table, bins)
+    return Scratch._make((real[0], *whole[1:6], real[6], *whole[7:10], nodes, table, bins))
 
 
 def _records(streams: Tensor) -> Array:

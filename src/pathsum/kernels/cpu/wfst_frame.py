@@ -201,7 +201,7 @@ def prune(work: Any, stream: Any, made: int, best: Any) -> tuple[int, int, Any]:
     elif within < stream.min_active:
         least, most = stream.min_active, min(stream.min_active + stream.min_active // 4, stream.max_active)
     else:
-        return winners, np.int64(edge) + 1 << 32, np.float32(stream.beam)
+        return winners, int(np.int64(edge) + 1 << 32), np.float32(stream.beam)
     if winners <= most:
         return winners, LOSER << 32, INF
     threshold = _threshold(work, made, worst, least, most)

@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from pathsum.kernels import searches
+from pathsum.kernels.gpu import wfst_candidates
 from pathsum.kernels.gpu import wfst_places as at
 from pathsum.kernels.gpu.launch import Kernel
 from pathsum.kernels.gpu.rows import INF
@@ -143,17 +144,16 @@ def _processors(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 1
 
 
-def _shape(streams: int, processors: int, arcs_a_frame: float) -> tuple[int, int, int]:
+def _shape(arcs_a_frame: float) -> tuple[int, int, int]:
     """The lanes and warps of a program, and how many programs a processor gets."""
-    if arcs_a_frame < 4000:
-        return 256, 8, 4
-    return 2048, 16, 1
+    return (256, 8, 3) if arcs_a_frame < 4000 else (2048, 16, 1)
 
 
 def advance(streams: Tensor, tables: Tables, scores: Tensor, room: int, arcs_a_frame: float) -> None:
     """Take each stream to its frame `end`, or until a buffer is full. `room`, a power of two, is in candidates."""
     count, processors = len(streams), _processors(streams.device)
-    lanes, warps, sharing = _shape(count, processors, arcs_a_frame)
+    room = max(room, 1 << wfst_candidates.LEAST_BITS.value - 2)
+    lanes, warps, sharing = _shape(arcs_a_frame)
     size = room * at.COLUMNS.value + lanes
     programs = max(min(count, processors * sharing, MOST_SCRATCH_BYTES // (4 * size)), 1)
     scratch, scores = tables.arcs.new_empty(programs * size), scores if scores.stride(2) == 1 else scores.contiguous()

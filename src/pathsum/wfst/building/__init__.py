@@ -1,0 +1,1 @@
+"""Building a CTC graph from a language model and a lexicon. Needs the `graph` extra."""

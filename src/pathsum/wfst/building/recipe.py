@@ -1,0 +1,73 @@
+"""The steps from an ARPA file to a graph."""
+
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+from pathsum.extras import needs_extra
+from pathsum.kernels.searches import LABEL
+from pathsum.wfst import openfst
+from pathsum.wfst.arcs import Fst, Layout
+from pathsum.wfst.building import lexicon, topology, unknown
+from pathsum.wfst.building.arpa import LanguageModel
+from pathsum.wfst.graph import Graph
+from pathsum.wfst.tokens import Tokens, is_marker
+
+with needs_extra("graph"):
+    import kaldifst
+    import kaldilm  # noqa: F401 (another process uses it)
+
+UNKNOWN_WORD = "<unk>"
+_WEIGHT_STEP = 2.0**-12
+"""Determinising and minimising round weights to this, so that states can merge."""
+
+
+class Built(NamedTuple):
+    graph: Graph
+    left_out: list[str]
+    """The language model's words that have no spelling."""
+
+
+def _composed(spelling: Fst, model: Fst, folder: Path) -> Fst:
+    path, loaded = folder / "passed.fst", []
+    for fst, side in [(spelling, "olabel"), (model, "ilabel")]:
+        with path.open("wb") as file:
+            openfst.write(file, fst)
+        loaded.append(kaldifst.StdVectorFst.read(str(path)))
+        kaldifst.arcsort(loaded[-1], side)
+    both = kaldifst.compose(*loaded)
+    del loaded
+    kaldifst.determinize_star(both, _WEIGHT_STEP)
+    kaldifst.minimize_encoded(both, _WEIGHT_STEP)
+    both.write(str(path))
+    with path.open("rb") as written:
+        return openfst.read(written)
+
+
+def _in_the_case_of(words: list[str], pieces: tuple[str, ...]) -> tuple[str, ...]:
+    text = "".join(words)
+    return tuple(map(str.lower if text.islower() else str.upper if text.isupper() else str, pieces))
+
+
+def build(arpa: Path, tokens: Tokens, spell: lexicon.Spell, unknown_cost: float | None) -> Built:
+    """`unknown_cost` is what a word outside the model costs beside its spelling. None forbids such words."""
+    extra_costs = [] if unknown_cost is None or not tokens.ordinary else [unknown_cost]
+    with tempfile.TemporaryDirectory(prefix="pathsum-") as name:
+        model = LanguageModel(arpa, Path(name), extra_costs)
+        listed = [word for word in model.words if word.casefold() not in (UNKNOWN_WORD, "[unk]", "<eps>")]
+        spellings = {word: lexicon.trimmed(spell(word), tokens.separator) for word in listed}
+        if not (kept := [word for word in listed if spellings[word]]):
+            example = next((f", such as {word[:40]!r}," for word in listed if not is_marker(word)), "")
+            raise ValueError(f"{arpa}: none of its words{example} can be spelled with these tokens")
+        words = ["<eps>", *kept, *[UNKNOWN_WORD] * len(extra_costs)]
+        entries = [(word, spelling) for word, text in enumerate(kept, 1) for spelling in spellings[text]]
+        spelling = lexicon.transducer(entries, tokens, len(words) - 1 if extra_costs else None, len(words))
+        fst = _composed(spelling, model.transducer(kept), Path(name))
+    if not len(fst.finals):
+        raise ValueError(f"{arpa}: no sentence of the words that can be spelled is possible")
+    fst.arcs[fst.arcs[:, LABEL] > lexicon.unknown_label(tokens), LABEL] = 0
+    if extra_costs:
+        fst = unknown.with_spelling(fst, tokens, [spelling for _, spelling in entries])
+    alphabet = lexicon.alphabet(tokens, _in_the_case_of(kept, tokens.pieces))
+    graph = Graph(Layout.of(topology.with_ctc(fst, alphabet.columns, tokens.blank)), alphabet, dict(enumerate(words)))
+    return Built(graph, [word for word in listed if not spellings[word]])

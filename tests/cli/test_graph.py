@@ -1,0 +1,186 @@
+import itertools
+import math
+import random
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from pathsum.cli import main
+from pathsum.wfst import Decoder, Graph
+from pathsum.wfst.arcs import Fst, rows
+from pathsum.wfst.building import topology
+from tests.graphs import SAVED_AS, frames
+from tests.reference import wfst as reference
+
+pytest.importorskip("kaldifst", reason="needs the graph extra")
+
+LETTERS = ["<pad>", "|", *"ABCDEFGHIJKLMNOPQRSTUVWXYZ"]
+BIGRAMS = """\\data\\
+ngram 1=7
+ngram 2=3
+
+\\1-grams:
+-99\t<s>\t-0.5
+-1.0\t</s>
+-2.0\t<unk>
+-0.5\ta\t-0.25
+-0.75\tan\t-0.125
+-1.5\tall
+-1.25\tcafé\t-0.1
+
+\\2-grams:
+-0.1\t<s> a
+-0.2\ta an
+-0.3\tan </s>
+
+\\end\\
+"""
+
+
+def unigrams(words):
+    listed = "".join(f"-1 {word}\n" for word in ["<s>", "</s>", *words])
+    return f"\\data\\\nngram 1={len(words) + 2}\n\\1-grams:\n{listed}\\end\\\n"
+
+
+@pytest.fixture
+def build(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def run(*options, lm=BIGRAMS, tokens=LETTERS, lexicon=None, saved=str.encode):
+        texts = {"lm": lm, "tokens": "".join(f"{name} {i}\n" for i, name in enumerate(tokens)), "lexicon": lexicon}
+        for name in filter(texts.get, texts):
+            (tmp_path / name).write_bytes(saved(texts[name]))
+            options += (f"--{name}", name)
+        return Graph.read("out") if main(["graph", "build", "-o", "out", *options]) == 0 else None
+
+    return run
+
+
+def best(graph, text, tokens=LETTERS):
+    return Decoder(graph).decode(frames(text, ["_", *tokens[1:]]))[0]
+
+
+def test_costs_are_the_language_models_whatever_its_case(build, capsys):
+    graph = build("--unknown-cost", "inf", "--left-out", "missing")
+    out, err = capsys.readouterr()
+    assert err == "pathsum: left out 1 word with no spelling: café\n"
+    assert Path("missing").read_bytes() == "café\n".encode()
+    assert main(["graph", "info", "out"]) == 0
+    assert capsys.readouterr().out == out
+    assert dict(line.split(maxsplit=1) for line in out.splitlines())["words"] == "3"
+    for text, words, spans, logarithm in [
+        ("A | A N", "a an", ((0, 1), (2, 4)), 0.1 + 0.2 + 0.3),
+        ("| _ A A | _ | A N | _", "a an", ((2, 4), (7, 9)), 0.1 + 0.2 + 0.3),
+        ("A", "a", ((0, 1),), 0.1 + 0.25 + 1),
+        ("A L _ L | A", "all a", ((0, 4), (5, 6)), 0.5 + 1.5 + 0.5 + 0.25 + 1),
+        ("_", "", (), 0.5 + 1),
+    ]:
+        found = best(graph, text)
+        assert (found.text, found.spans, found.reached_final) == (words, spans, True)
+        assert found.cost == pytest.approx(logarithm * math.log(10), abs=2e-3)
+    assert best(graph, "A L L").cost > 19
+
+
+def test_an_unknown_word_is_spelled_at_its_cost(build):
+    cheap, dear = (best(build("--unknown-cost", cost), "A | Z O O _ O M | A N") for cost in ("1", "3.5"))
+    assert (cheap.text, cheap.spans) == ("a zoom an", ((0, 1), (2, 8), (9, 11)))
+    assert dear.cost - cheap.cost == pytest.approx(2.5, abs=2e-3)
+
+
+@pytest.mark.parametrize("how", SAVED_AS)
+def test_a_lexicon_names_its_words_however_the_files_were_saved(build, how):
+    lexicon = "DR D O C T O R |\nDR D R |\nTWO T U\nTOO T U\nNY N U | Y\nODD 1 2\nunused A\ne\u0301 E\n"
+    graph = build(lm=unigrams(["dr", "TWO", "TOO", "NY", "ODD", "É"]), lexicon=lexicon, saved=SAVED_AS[how])
+    found = best(graph, "D O C T O R | T U | N U | Y | D R | E")
+    assert (found.text, found.spans) == ("dr TWO NY dr É", ((0, 6), (7, 9), (10, 14), (15, 17), (18, 19)))
+
+
+def test_thousands_of_tokens_make_a_small_graph_in_which_equal_frames_are_one_token(build):
+    tokens = ["<blk>", *(f"\u2581t{i}" for i in range(2500)), *(f"s{i}" for i in range(2500))]
+    spellings = {f"w{i}": f"\u2581t{i} s{i}" for i in range(98)} | {"one": "\u2581t7", "two": "\u2581t7 \u2581t7"}
+    graph = build(lm=unigrams(spellings), tokens=tokens, lexicon="".join(f"{w} {s}\n" for w, s in spellings.items()))
+    assert graph.num_arcs < 40 * len(tokens)
+    for text, words, spans in [
+        ("^t7 ^t7", "one", ((0, 2),)),
+        ("^t7 _ ^t7", "two", ((0, 3),)),
+        ("^t7 ^t7 s7 ^t7 ^t9 s9", "w7 one w9", ((0, 3), (3, 4), (4, 6))),
+        ("^t2000 s5 s5 _ s5 ^t7", "t2000s5s5 one", ((0, 5), (5, 6))),
+    ]:
+        found = best(graph, text.replace("^", "\u2581"), tokens)
+        assert (found.text, found.spans) == (words, spans)
+
+
+@pytest.mark.parametrize("most_copied", [64, 1])
+def test_the_topology_reads_every_labelling_by_ctcs_rule(monkeypatch, most_copied):
+    monkeypatch.setattr(topology, "MOST_COPIED", most_copied)
+    labellings = torch.tensor(list(itertools.product(range(4), repeat=4)))
+    for seed in range(6):
+        chance = random.Random(seed)
+        arcs = [(chance.randrange(3), chance.randrange(3), chance.randint(2, 4), 0, chance.random()) for _ in range(14)]
+        plain = reference.Fst([*arcs, (0, 1, 0, 0, 0.1), (1, 2, 0, 0, -0.1)], {2: 0.5})
+        sources, destinations, labels, words, weights = map(np.array, zip(*plain.arcs, strict=True))
+        fst = Fst(sources, rows(labels, words, weights, destinations), np.array([math.inf, math.inf, 0.5]), 0)
+        graph = Graph._of(topology.with_ctc(fst, np.arange(5) - 1, 0), None, 0, None, ())
+        scores = torch.nn.functional.one_hot(labellings).float().log()
+        for labelling, found in zip(labellings, Decoder(graph, beam=math.inf).decode(scores), strict=True):
+            said = [token for token in labelling.unique_consecutive().tolist() if token]
+            cost, is_final = reference.shortest(plain, [[0] * 4] * len(said), labels=[token + 1 for token in said])
+            assert found.reached_final == is_final
+            assert found.cost == pytest.approx(cost, abs=1e-5) or not is_final
+
+
+@pytest.mark.parametrize(
+    ("options", "files", "message"),
+    [
+        ([], {"lm": unigrams(["é", "ß1"])}, "lm: none of its words, such as 'é', can be spelled"),
+        ([], {"lm": "hello\n"}, "lm: is not an ARPA file"),
+        ([], {"lm": BIGRAMS[:-8]}, "lm: is cut short"),
+        ([], {"lm": BIGRAMS.replace("2=3", "2=4")}, "line 19: the header claims 4 2-grams, and there are only 3"),
+        ([], {"lm": BIGRAMS.replace("1=7", "1=6")}, "line 12: the header claims 6 1-grams, and there are more"),
+        ([], {"lm": BIGRAMS.replace("1=7", "1=999999999999")}, "claims 1,000,000,000,002 n-grams"),
+        ([], {"lm": BIGRAMS.replace("a an", "a the")}, "line 16: the word 'the' is not among the 1-grams"),
+        ([], {"lm": BIGRAMS.replace("-0.2\t", "nan ")}, "line 16: 'nan' is not the logarithm"),
+        ([], {"lm": BIGRAMS.replace("\tall", "\ta")}, "line 11: the word 'a' is listed twice"),
+        ([], {"lm": BIGRAMS.replace("<s>", "s")}, "has no 1-gram for <s>"),
+        ([], {"saved": lambda text: text.encode("cp1252")}, "lm, line 12: is not text in UTF-8"),
+        ([], {"lexicon": "a A\nan\n"}, "lexicon, line 2: 'an' has no tokens"),
+        ([], {"lexicon": "a 1.0 A\n"}, "lexicon, line 1: '1.0' is not a token"),
+        ([], {"tokens": ["A", "B"]}, "has none of the usual blanks"),
+        ([], {"tokens": ["<blk>", "AN"]}, "needs --lexicon or --model"),
+        (["--blank", "x"], {}, "tokens: has no token 'x'"),
+        (["--unknown-cost", "nan"], {}, "--unknown-cost is nan"),
+        (["-o", "lm"], {}, "lm: is an input"),
+        (["-o", "nowhere/out"], {}, "does not exist"),
+    ],
+)
+def test_bad_input_gives_one_line_and_no_file(build, capfd, tmp_path, options, files, message):
+    assert build(*options, **files) is None
+    out, err = capfd.readouterr()
+    assert (out, len(err.splitlines())) == ("", 1)
+    assert message in err
+    assert {path.name for path in tmp_path.iterdir()} <= {"lm", "tokens", "lexicon"}
+
+
+def test_a_mangled_model_is_refused_before_kaldilm_sees_it(build, capfd):
+    chance, built = random.Random(0), 0
+    for _ in range(60):
+        at = chance.randrange(len(BIGRAMS))
+        graph = build(lm=BIGRAMS[:at] + chance.choice(["", "\n", " ", "7", "\\", "a"]) + BIGRAMS[at + 1 :])
+        err = capfd.readouterr().err
+        assert "kaldilm" not in err
+        assert graph is not None or err.startswith("pathsum: lm")
+        built += graph is not None
+    assert 0 < built < 60
+
+
+def test_the_shared_model_beats_greedy_decoding(shared, tmp_path):
+    scoring = pytest.importorskip("pathsum.speech.scoring")
+    assert main(["graph", "build", "--lm", str(shared / "graph" / "lm.arpa.gz"), "-o", str(tmp_path / "g")]) == 0
+    clips = np.load(shared / "speech" / "emissions.npz")
+    decoder, errors = Decoder(Graph.read(tmp_path / "g"), acoustic_scale=2), 0
+    for name, words in zip(clips, scoring.read_references(shared / "speech" / "text", list(clips)), strict=True):
+        (found,) = decoder.decode(torch.tensor(clips[name])[None])
+        errors += scoring.edit_distance(words, scoring.plain_words(found.text))
+    assert errors < 56
