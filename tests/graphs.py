@@ -1,5 +1,7 @@
 """Graphs and scores for tests."""
 
+from pathlib import Path
+
 import numpy as np
 import torch
 
@@ -7,6 +9,8 @@ from pathsum.wfst import Graph
 from tests.reference.wfst import Fst
 
 COLUMNS = 4
+SPELLING = Path(__file__).parent / "wfst" / "version1.graph"
+"""A built graph over the tokens _ | A B. It knows the word `ab`, and spells others."""
 
 
 def random_fst(seed, states=8, arcs=30, whole=False):

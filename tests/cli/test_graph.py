@@ -89,6 +89,17 @@ def test_an_unknown_word_is_spelled_at_its_cost(build):
     assert dear.cost - cheap.cost == pytest.approx(2.5, abs=2e-3)
 
 
+def test_an_added_word_can_be_boosted(build):
+    graph = build("--add-word", "Ann", "--add-word", "ALL", "--unknown-cost", "inf", lexicon="a A\nan A N\nall A L L")
+    assert list(graph.words.values()) == ["<eps>", "a", "an", "all", "Ann"]
+    scores = frames("A N _ N", ["_", *LETTERS[1:]])
+    scores[0, 3, 0] = -1
+    assert [each.text for each in Decoder(graph).decode(scores.expand(2, -1, -1), boost=[None, {"ann": 12}])] == [
+        "an",
+        "Ann",
+    ]
+
+
 @pytest.mark.parametrize("how", SAVED_AS)
 def test_a_lexicon_names_its_words_however_the_files_were_saved(build, how):
     lexicon = "DR D O C T O R |\nDR D R |\nTWO T U\nTOO T U\nNY N U | Y\nODD 1 2\nunused A\ne\u0301 E\n"
@@ -149,6 +160,7 @@ def test_the_topology_reads_every_labelling_by_ctcs_rule(monkeypatch, most_copie
         ([], {"lexicon": "a 1.0 A\n"}, "lexicon, line 1: '1.0' is not a token"),
         ([], {"tokens": ["A", "B"]}, "has none of the usual blanks"),
         ([], {"tokens": ["<blk>", "AN"]}, "needs --lexicon or --model"),
+        (["--add-word", "R2D2"], {}, "the word to add, 'R2D2', must be one word that"),
         (["--blank", "x"], {}, "tokens: has no token 'x'"),
         (["--unknown-cost", "nan"], {}, "--unknown-cost is nan"),
         (["-o", "lm"], {}, "lm: is an input"),

@@ -1,5 +1,8 @@
+import io
 import json
 import shutil
+import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -42,6 +45,64 @@ def test_an_openfst_graph_gives_the_expected_word_times(silly, shared, capsys):
     assert [word.score for word in greedy.words] == [word["score"] for word in saved["words"]]
 
 
+@pytest.fixture(scope="module")
+def small_graph(tmp_path_factory):
+    """It lacks SO, and has a rival for MEAN."""
+    pytest.importorskip("kaldifst")
+    folder, words = tmp_path_factory.mktemp("graph"), "<s> </s> you don't mean meen that thought me silly"
+    listed = "".join(f"-1 {word}\n" for word in words.split())
+    (folder / "lm").write_text(f"\\data\\\nngram 1=10\n\\1-grams:\n{listed}\\end\\\n")
+    assert main(["graph", "build", "--lm", str(folder / "lm"), "-o", str(folder / "g")]) == 0
+    return ["--graph", str(folder / "g")]
+
+
+def test_alternatives_lattices_confidences_and_boosts(silly, small_graph, tmp_path, capsys):
+    said = "you don't mean that you thought me so silly"
+    options = ["transcribe", str(silly), *small_graph, "--acoustic-scale", "0.5", "--lattice-beam", "12"]
+    capsys.readouterr()
+    assert main([*options, "--format", "json", "--nbest", "3", "--lattice-dir", str(tmp_path / "new")]) == 0
+    saved = json.loads(capsys.readouterr().out)
+    assert saved["text"] == saved["nbest"][0]["text"] == said
+    assert len({each["text"] for each in saved["nbest"]}) == 3
+    assert all(each["cost"] == pytest.approx(each["graph_cost"] + each["acoustic_cost"]) for each in saved["nbest"])
+    assert (tmp_path / "new" / f"{SILLY}.lat").read_text().startswith(f"{SILLY} \n")
+    assert "\nmeen 4\n" in (tmp_path / "new" / "words.txt").read_text()
+    assert main([*options, "--format", "ctm"]) == 0
+    confidences = [float(line.split()[5]) for line in capsys.readouterr().out.splitlines()]
+    assert confidences == pytest.approx([word["confidence"] for word in saved["words"]], abs=1e-3)
+    assert 0.3 < min(confidences) < 1
+    assert main([*options, "--boost", "MEEN:12", "--nbest", "1"]) == 0
+    assert capsys.readouterr().out == f"{SILLY}-1 {said.replace('mean', 'meen')}\n"
+    assert main([*options, "--boost", "12:30:2"]) == 1
+    assert "the word '12:30', which the graph lacks" in capsys.readouterr().err
+
+
+class Trickle(io.BufferedReader):
+    """Gives an odd number of bytes at a time, and notes what had been printed by then."""
+
+    def __init__(self, data, capsys):
+        super().__init__(io.BytesIO(data))
+        self.capsys, self.printed = capsys, [""]
+
+    def read1(self, size):
+        self.printed.append(self.printed[-1] + self.capsys.readouterr().out)
+        return super().read1(9001)
+
+
+@pytest.mark.parametrize("has_graph", [False, True])
+def test_a_stream_prints_words_before_it_ends(silly, small_graph, monkeypatch, capsys, has_graph):
+    rate = 16_000 if has_graph else 22_050
+    samples = pytest.importorskip("pathsum.speech.audio").read_audio(silly, rate)
+    joined = np.concatenate([samples, np.random.default_rng(0).normal(0, 1e-3, 3 * rate), samples[: rate * 11 // 10]])
+    capsys.readouterr()
+    source = Trickle((joined * 32767).astype("<i2").tobytes(), capsys)
+    monkeypatch.setattr(sys, "stdin", SimpleNamespace(buffer=source))
+    assert main(["transcribe", "--stream", "-", "--rate", str(rate), *small_graph * has_graph]) == 0
+    whole = (source.printed[-1] + capsys.readouterr().out).lower()
+    assert whole == "you don't mean that you thought me so silly\nyou don't mean that you\n"
+    assert source.printed[len(source.printed) // 2].lower().startswith("you don't mean that")
+
+
 def test_a_graph_must_fit_the_model_and_the_audio():
     def graph(label, **options):
         return Graph.from_arcs([0], [1], [label], [0], [0], {1: 0}, **options)
@@ -57,8 +118,8 @@ def test_a_graph_must_fit_the_model_and_the_audio():
 
 def test_words_stay_text_in_each_format():
     timed = [("<i>", 0.0, 0.5), ("a-->b", 0.5, 1.0), ("new\nyork", 3661.25, 3662.0)]
-    transcript = speech.Transcript(tuple(speech.Word(*word, 1.0) for word in timed))
-    written = {kind: formats.write(kind, "x", transcript, is_alone=True) for kind in ("text", "json", "ctm", "srt")}
+    transcript = speech.Transcript(tuple(speech.HeardWord(*word, 1.0) for word in timed))
+    written = {kind: formats.write(kind, "x", transcript, True) for kind in ("text", "json", "ctm", "srt")}
     assert written["text"] == "<i> a-->b new york\n"
     assert [word["word"] for word in json.loads(written["json"])["words"]] == [word for word, _, _ in timed]
     assert written["ctm"] == "x 1 0.000 0.500 <i>\nx 1 0.500 0.500 a-->b\nx 1 3661.250 0.750 new_york\n"
@@ -88,6 +149,8 @@ def test_one_recordings_reference_needs_no_name(tmp_path):
         ([SAMPLE, SAMPLE], "is the name of 2 of the recordings"),
         ([SAMPLE, "text", "--format", "srt"], "holds one recording"),
         ([SAMPLE, "--beam", "3"], "--beam needs --graph"),
+        (["-"], "--stream goes with - as the only AUDIO"),
+        ([SAMPLE, "--graph", "text", "--nbest", "2", "--format", "ctm"], "--nbest goes with --format json"),
         ([SAMPLE, "--graph", "text"], "text: is not a graph"),
         ([SAMPLE, "--reference", "text"], "text: has no line for sample"),
     ],

@@ -67,6 +67,7 @@ def decoding_calls():
     tables = pathsum.wfst.Graph.from_arcs([0], [0], [1], [0], [0], [0])._tables
     streams = torch.zeros(1, len(STREAM), dtype=torch.long)
     kernels.advance(streams, tables, torch.zeros(1, 1, 1), 1024, 0)
+    kernels.prune_links(streams, tables, 1024, 0)
     kernels.settle(streams, tables, tables.arcs)
 
 

@@ -45,3 +45,35 @@ def shortest(fst, scores, scale=1.0, penalty=0.0, beam=math.inf, labels=None, wo
     ends = [(state, cost) for (state, said), cost in costs.items() if words is None or said == len(words)]
     final = min((cost + fst.finals.get(state, math.inf) for state, cost in ends), default=math.inf)
     return (final, True) if final < math.inf else (min((cost for _, cost in ends), default=math.inf), False)
+
+
+def all_paths(fst, scores, beam, scale=1.0, bonuses=None):
+    """Every path within the beam of the best, as labels, words, graph cost and acoustic cost. No epsilon may cycle."""
+    ends = []
+
+    def walk(state, labels, words, weight, acoustic):
+        if len(labels) == len(scores):
+            ends.append((state, labels, words, weight, acoustic))
+        for source, destination, label, word, cost in fst.arcs:
+            if source == state and (label == 0 or len(labels) < len(scores)):
+                read = -scale * scores[len(labels)][label - 1] if label else 0
+                walk(
+                    destination,
+                    labels + (label,) * (label > 0),
+                    words + (word,) * (word > 0),
+                    weight + cost,
+                    acoustic + read,
+                )
+
+    walk(fst.start, (), (), 0.0, 0.0)
+    finals = fst.finals if any(end[0] in fst.finals for end in ends) else {end[0]: 0 for end in ends}
+    paths = [
+        (labels, words, weight + finals[state], acoustic)
+        for state, labels, words, weight, acoustic in ends
+        if state in finals
+    ]
+    totals = [
+        weight + acoustic - sum((bonuses or {}).get(word, 0) for word in words) for _, words, weight, acoustic in paths
+    ]
+    best = min(totals, default=0)
+    return [path for total, path in sorted(zip(totals, paths, strict=True)) if total <= best + beam]

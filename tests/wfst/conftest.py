@@ -5,17 +5,31 @@ import numpy as np
 import pytest
 import torch
 
-from pathsum.wfst import Graph
+from pathsum import kernels
+from pathsum.wfst import Graph, search
 
 
 @pytest.fixture
 def few_lanes(interpreted, monkeypatch):
     """In the interpreter, make small lists span several of a program's blocks."""
     if interpreted:
-        kernels = importlib.import_module("pathsum.kernels.gpu.wfst")
-        monkeypatch.setattr(kernels, "_shape", lambda *_: (16, 1, 2))
-        monkeypatch.setattr(kernels, "SETTLING_LANES", 16)
-        monkeypatch.setattr("pathsum.kernels.gpu.wfst_candidates.LEAST_BITS", kernels.tl.constexpr(4))
+        gpu = importlib.import_module("pathsum.kernels.gpu.wfst")
+        monkeypatch.setattr(gpu, "_shape", lambda *_: (16, 1, 2))
+        monkeypatch.setattr(gpu, "SETTLING_LANES", 16)
+        monkeypatch.setattr("pathsum.kernels.gpu.wfst_candidates.LEAST_BITS", gpu.tl.constexpr(4))
+
+
+@pytest.fixture
+def shrink_buffers(device, monkeypatch):
+    """Called, it makes every buffer start too small, and stay as small as it can."""
+
+    def shrink():
+        sizes = {"LEAST_SCRATCH": 4, "LEAST_ROOM": 2, "FIRST_NODES_A_FRAME": 0, "FIRST_LINKS_A_FRAME": 0}
+        for name, value in sizes.items():
+            monkeypatch.setattr(search, name, value)
+        monkeypatch.setattr(kernels.load("wfst", device), "USUAL_HISTORY", 32)
+
+    return shrink
 
 
 @pytest.fixture(scope="session")

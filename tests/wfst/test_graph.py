@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from pathsum.wfst import Decoder, Graph, openfst, symbols
-from tests.graphs import COLUMNS, SAVED_AS, ctc_fst, frames, graph_of, random_fst
+from tests.graphs import COLUMNS, SAVED_AS, SPELLING, ctc_fst, frames, graph_of, random_fst
 from tests.reference.wfst import Fst
 
 SCORES = torch.tensor([[[-2, -0.5, -3], [-2, -1, -0.25], [-0.25, -2, -2]]])
@@ -88,7 +88,7 @@ def test_a_saved_graph_keeps_its_words_and_options_and_is_mapped(tmp_path):
 
 
 def test_version_1_opens():
-    graph = Graph.read(Path(__file__).with_name("version1.graph"))
+    graph = Graph.read(SPELLING)
     (found,) = Decoder(graph).decode(frames("_ A B | B B _ B A |", ["_", "|", "A", "B"]))
     assert (found.text, found.spans, found.reached_final) == ("ab bba", ((1, 3), (4, 9)), True)
     assert [graph.words[word] for word in found.words] == ["ab", "<unk>"]
@@ -138,7 +138,7 @@ def with_checksum(data):
 
 
 def test_a_saved_graph_that_is_damaged_or_too_new(tmp_path):
-    data = Path(__file__).with_name("version1.graph").read_bytes()
+    data = SPELLING.read_bytes()
     for bad, message in [(data[:-1], "checksum"), (data[:20], "cut short"), (patched(16, "<I", 2)(data), "version 2")]:
         (tmp_path / "bad").write_bytes(bad)
         with pytest.raises(ValueError, match=message):

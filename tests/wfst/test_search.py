@@ -81,13 +81,11 @@ def test_a_state_with_100000_arcs_outgrows_the_buffers_and_loses_nothing(native)
     assert found.statistics.repeated_frames > 0
 
 
-def test_small_buffers_change_nothing(device, interpreted, monkeypatch):
+def test_small_buffers_change_nothing(device, interpreted, shrink_buffers):
     fst, scores = random_fst(5, 30, 200), torch.randn(2, 14 if interpreted else 300, COLUMNS)
     lengths = [scores.shape[1], 3]
     expected = on_the_cpu(fst, scores, lengths, beam=3.0, min_active=0)
-    for name, value in [("LEAST_SCRATCH", 4), ("LEAST_HISTORY", 2), ("FIRST_NODES_A_FRAME", 0)]:
-        monkeypatch.setattr(search, name, value)
-    monkeypatch.setattr(kernels.load("wfst", device), "USUAL_HISTORY", 32)
+    shrink_buffers()
     found = Decoder(graph_of(fst, device), beam=3.0, min_active=0).decode(scores.to(device), lengths)
     assert found == expected
     assert found[0].statistics.repeated_frames >= 2
@@ -110,10 +108,10 @@ def test_a_batch_too_large_for_memory_runs_in_turns(native, monkeypatch):
     expected, start = decoder.decode(scores), search.Searches.start
 
     def start_at_most(most):
-        def refusing(tables, record, lengths):
+        def refusing(tables, record, lengths, boosts):
             if len(lengths) > most:
                 raise torch.OutOfMemoryError
-            return start(tables, record, lengths)
+            return start(tables, record, lengths, boosts)
 
         monkeypatch.setattr(search.Searches, "start", refusing)
 

@@ -42,6 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=UNKNOWN_COST,
         help="what a word outside the language model costs beside its spelling; inf forbids it (default: %(default)s)",
     )
+    build.add_argument("--add-word", metavar="WORD", action="append", default=[], help="a word that the model lacks")
     build.add_argument("--left-out", metavar="FILE", type=Path, help="list here all the words that have no spelling")
     build.add_argument("-o", "--output", metavar="GRAPH", type=Path, required=True, help="the file to write")
     info.add_argument("graph", metavar="GRAPH", type=Path, help="a graph of ours, or an OpenFst file")
@@ -65,9 +66,7 @@ def _tokens_and_speller(options: argparse.Namespace) -> tuple[Tokens, lexicon.Sp
 
         speller = load_speller(options.model or DEFAULT_MODEL)
         tokens, by_tokenizer = speller.tokens, speller.spell
-    if options.lexicon:
-        return tokens, lexicon.read(options.lexicon, tokens)
-    if by_tokenizer is None and not tokens.are_characters:
+    if not options.lexicon and by_tokenizer is None and not tokens.are_characters:
         raise ValueError(
             f"{options.tokens}: its tokens are not characters, so spelling words needs --lexicon or --model"
         )
@@ -77,7 +76,10 @@ def _tokens_and_speller(options: argparse.Namespace) -> tuple[Tokens, lexicon.Sp
         found = found or (by_tokenizer(word) if by_tokenizer else None)
         return [tuple(found)] if found and not is_marker(word) else []
 
-    return tokens, spell
+    if not options.lexicon:
+        return tokens, spell
+    listed = lexicon.read(options.lexicon, tokens)
+    return tokens, lambda word: listed(word) or (spell(word) if word in options.add_word else [])
 
 
 def _build(options: argparse.Namespace) -> None:
@@ -92,7 +94,7 @@ def _build(options: argparse.Namespace) -> None:
     from pathsum.wfst.building.recipe import build
 
     unknown_cost = options.unknown_cost if options.unknown_cost < math.inf else None
-    graph, left_out = build(options.lm, *_tokens_and_speller(options), unknown_cost)
+    graph, left_out = build(options.lm, *_tokens_and_speller(options), unknown_cost, options.add_word)
     graph.save(options.output)
     if options.left_out:
         with files.written_whole(options.left_out) as file:

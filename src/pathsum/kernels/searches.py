@@ -8,6 +8,9 @@ here depends on timing or on a buffer's size, and every sum is in float32, so th
 A stream's *history* is rows of four int32. Its nodes come first, then its tokens:
     node:  parent, arc, frame, a mark for the collector. A run of one self-loop is one node.
     token: state, cost, node. A state below 0 is a pruned token, there only as the source of an epsilon arc.
+
+For a lattice, a stream also keeps *links*: the candidates that reached a token within the lattice beam of its winner.
+They are six int32 columns, in the order in which they were made.
 """
 
 from typing import NamedTuple
@@ -31,7 +34,14 @@ class Tables(NamedTuple):
 
 LABEL, WORD, WEIGHT, DESTINATION = range(4)
 
-READY, SCRATCH_FULL, HISTORY_FULL, NO_TOKENS, NOT_A_NUMBER, TOO_WIDE = range(6)
+GROUP, SOURCE, TARGET, ARC, SLACK, SCORE = range(LINK_COLUMNS := 6)
+"""A link's group is twice its frame, plus 1 if it is an epsilon. It joins two tokens, by their places: both of this
+frame for an epsilon, otherwise from the frame before. Its slack is its cost above the winner's. A last group leads from
+the final tokens to one end; there the arc is the token's state."""
+ALIVE = 1 << 30
+"""Marks a link's target while the links are pruned."""
+
+READY, SCRATCH_FULL, HISTORY_FULL, LINKS_FULL, NO_TOKENS, NOT_A_NUMBER, TOO_WIDE = range(7)
 """A stream's status. After a full buffer it is as it was before that frame. The last three are for good."""
 
 STREAM = np.dtype(
@@ -44,6 +54,9 @@ STREAM = np.dtype(
         ("min_active", "i8"),
         ("blank", "i8"),  # Its column, if frames are to be skipped, or −1.
         ("sure_above", "f8"),
+        ("lattice_beam", "f8"),
+        ("boosts", "i8"),  # The address of rows of a word and the bits of its bonus, in the order of the words.
+        ("boost_count", "i8"),
         # The search.
         ("status", "i8"),
         ("frame", "i8"),
@@ -54,6 +67,12 @@ STREAM = np.dtype(
         ("room", "i8"),
         ("nodes", "i8"),
         ("tokens", "i8"),
+        ("links", "i8"),  # Their address.
+        ("link_room", "i8"),  # 0 without a lattice.
+        ("link_first", "i8"),  # The host has taken those before it.
+        ("link_count", "i8"),
+        ("ripe", "i8"),  # After pruning, how many links are old enough for the host to take.
+        ("skipped_score", "f8"),
         # This call's work: frame `first` is scores[row, 0], and frame `end` is not to be read.
         ("row", "i8"),
         ("first", "i8"),
@@ -73,8 +92,15 @@ STREAM = np.dtype(
         ("most_made", "i8"),
         ("skipped", "i8"),
         ("repeated", "i8"),
+        # The host's notes on the steps that a live stream has released.
+        ("said", "i8"),  # Words.
+        ("is_spelling", "i8"),  # The last of them is unknown, and may go on.
+        ("heard_until", "i8"),  # The frame after the last one that was not silent.
     ]
 )
+
+RIPE_AFTER = 256
+"""Frames after which pruning would take little more from a link's frame."""
 
 BEAM_SLACK = 0.5
 """Kaldi's beam_delta: how much wider than a beam set by max_active or min_active the next frame looks."""

@@ -5,6 +5,7 @@ from pathsum.extras import needs_extra
 with needs_extra("speech"):
     from pathsum.speech.aligner import Aligner
     from pathsum.speech.alignment import Alignment, Word
-    from pathsum.speech.transcriber import Transcriber, Transcript
+    from pathsum.speech.transcriber import Transcriber
+    from pathsum.speech.transcript import HeardWord, Transcript
 
-__all__ = ["Aligner", "Alignment", "Transcriber", "Transcript", "Word"]
+__all__ = ["Aligner", "Alignment", "HeardWord", "Transcriber", "Transcript", "Word"]

@@ -61,8 +61,6 @@ class Aligner:
         self._check_fit(target, len(samples) // model.hop + 2, len(samples), source)
         scores = model.emissions(samples, progress)
         self._check_fit(target, len(scores), len(samples), source)
-        if not scores.isfinite().any(1).all():
-            raise ValueError("the model gives no finite scores for this audio")
         scores = torch.nn.functional.pad(scores, (0, 1), value=WILDCARD_SCORE)
         labels, picked = forced_align(scores[None], [target], blank=model.blank)
         spans = merge_tokens(labels[0], picked[0].exp(), model.blank)

@@ -8,9 +8,10 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from pathsum.speech.alignment import Word
-from pathsum.speech.transcriber import Transcript
+from pathsum.speech.transcript import HeardWord, Transcript
 
 JSON_VERSION = 1
+_ALTERNATIVE = ("text", "cost", "graph_cost", "acoustic_cost", "bonus")
 CUE_CHARACTERS, CUE_SECONDS, CUE_PAUSE = 42, 7.0, 0.7
 """A cue ends before it would grow longer than the first two, and at a pause as long as the third."""
 
@@ -49,16 +50,24 @@ def _subtitles(words: Sequence[Word]) -> Iterator[str]:
         yield f"{number}\n{_clock(cue[0].start)} --> {_clock(cue[-1].end)}\n{text}\n\n"
 
 
-def _ctm(name: str, words: Sequence[Word]) -> Iterator[str]:
+def _ctm(name: str, words: Sequence[HeardWord]) -> Iterator[str]:
     for word in words:
-        yield f"{name} 1 {word.start:.3f} {word.end - word.start:.3f} {'_'.join(word.word.split())}\n"
+        confidence = "" if word.confidence is None else f" {word.confidence:.3f}"
+        yield f"{name} 1 {word.start:.3f} {word.end - word.start:.3f} {'_'.join(word.word.split())}{confidence}\n"
 
 
-def write(kind: str, name: str, transcript: Transcript, *, is_alone: bool) -> str:
+def write(kind: str, name: str, transcript: Transcript, is_alone: bool, nbest: int | None = None) -> str:
     """Whole lines, so that several recordings can follow one another."""
+    others = transcript.lattice.nbest(nbest) if nbest and transcript.lattice else []
     if kind == "json":
-        content = {"version": JSON_VERSION, "name": name, "text": transcript.text} | dataclasses.asdict(transcript)
+        content = {"version": JSON_VERSION, "name": name, "text": transcript.text}
+        content |= {"reached_final": transcript.reached_final, "words": list(map(dataclasses.asdict, transcript.words))}
+        if nbest:
+            content["nbest"] = [{key: getattr(other, key) for key in _ALTERNATIVE} for other in others]
         return json.dumps(content, allow_nan=False) + "\n"
     if kind == "text":
-        return " ".join(([] if is_alone else [name]) + transcript.text.split()) + "\n"
+        lines = [f"{name}-{rank} {other.text}" for rank, other in enumerate(others, 1)]
+        return "".join(
+            " ".join(line.split()) + "\n" for line in lines or [f"{name * (not is_alone)} {transcript.text}"]
+        )
     return "".join(_ctm(name, transcript.words) if kind == "ctm" else _subtitles(transcript.words))

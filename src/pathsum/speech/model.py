@@ -91,6 +91,13 @@ class AcousticModel:
         logits: Tensor = self.network(**features).logits[0]
         return logits.log_softmax(-1)
 
+    def scores(self, samples: Samples) -> Tensor:
+        """T×V, for one window."""
+        scores = self._run(samples)
+        if not scores.amax(1).isfinite().all():
+            raise ValueError("the model gives no finite scores for this audio")
+        return scores
+
     def emissions(self, samples: Samples, progress: Progress | None = None) -> Tensor:
         """T×V scores. Every window starts on a whole frame, so frame t begins at sample t × hop throughout."""
         kept, context = (round(seconds * self.rate / self.hop) for seconds in (WINDOW_SECONDS, CONTEXT_SECONDS))
@@ -100,7 +107,7 @@ class AcousticModel:
                 progress(first * self.hop / self.rate, len(samples) / self.rate)
             lead, end = min(first, context), (first + kept + context) * self.hop
             is_last = end >= len(samples)
-            scores = self._run(samples[(first - lead) * self.hop : end])
+            scores = self.scores(samples[(first - lead) * self.hop : end])
             pieces.append(scores[lead:] if is_last else scores[lead : lead + kept])
             first += kept
         if progress:

@@ -1,19 +1,24 @@
 """Beam search in a graph."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from pathsum import arguments, kernels
-from pathsum.kernels.searches import STREAM, TOO_WIDE, WORD
-from pathsum.wfst import search
+from pathsum.kernels.searches import STREAM
+from pathsum.wfst import search, stream
 from pathsum.wfst.arcs import Array
+from pathsum.wfst.boosts import Bonuses, Boost, check_cycles
 from pathsum.wfst.graph import Graph
-from pathsum.wfst.hypothesis import Hypothesis, hypotheses
+from pathsum.wfst.hypothesis import Hypothesis, check_width, hypotheses
+from pathsum.wfst.partials import Partials
 
 _LARGEST = 1e30
+_LATTICE_MARGIN = 0.01
+"""The search prunes links in float32, so it keeps this much more. The host then cuts exactly."""
 
 
 def _count(name: str, value: int, least: int) -> int:
@@ -28,6 +33,10 @@ def _amount(name: str, value: float, least: float, most: float = _LARGEST) -> fl
     return amount
 
 
+def _beam(name: str, value: float) -> float:
+    return value if value == math.inf else min(arguments.as_amount(name, value), _LARGEST)
+
+
 class Decoder:
     """Finds the cheapest path through a graph for each utterance, by token passing.
 
@@ -38,6 +47,7 @@ class Decoder:
         beam: a token survives a frame if it is no further than this behind the best. It may be inf.
         max_active: at most so many tokens survive a frame, the best ones.
         min_active: at least so many do, if there are as many.
+        lattice_beam: if given, each hypothesis has a lattice of the paths that are no further than this behind it.
         skip_blanks_above: a frame whose blank is more probable than this is read as a blank, and a run of such
             frames costs the work of one. The graph must know its blank. At 1, nothing is skipped.
 
@@ -57,6 +67,7 @@ class Decoder:
         min_active: int = 20,
         acoustic_scale: float = 1.0,
         word_penalty: float = 0.0,
+        lattice_beam: float | None = None,
         skip_blanks_above: float = 1.0,
     ) -> None:
         if not isinstance(graph, Graph):
@@ -64,7 +75,7 @@ class Decoder:
         self._graph, self._habits = graph, search.Habits()
         self._first_record = record = np.zeros(1, STREAM)
         record["frame"], record["width"], record["blank"] = -1, math.inf, -1
-        record["beam"] = beam if beam == math.inf else min(arguments.as_amount("beam", beam), _LARGEST)
+        record["beam"] = _beam("beam", beam)
         record["max_active"] = _count("max_active", max_active, 1)
         record["min_active"] = np.minimum(_count("min_active", min_active, 0), record["max_active"])
         record["scale"] = _amount("acoustic_scale", acoustic_scale, 1 / _LARGEST)
@@ -73,29 +84,56 @@ class Decoder:
             if graph._alphabet.blank is None:
                 raise ValueError("skip_blanks_above needs a graph that knows its blank: give blank= when making it")
             record["blank"], record["sure_above"] = graph._alphabet.blank, math.log(skip_blanks_above)
-        cyclic, arcs = graph._layout.cyclic, graph._layout.arcs
-        if cyclic is not None and word_penalty < 0:
-            state = cyclic.negative_at(arcs, word_penalty * (arcs[cyclic.indices, WORD] != 0))
-            if state is not None:
-                raise ValueError(f"word_penalty is {word_penalty}, which makes an epsilon cycle negative at {state}")
+        check_cycles(graph, f"word_penalty={word_penalty}", word_penalty)
+        self._lattice_beam = None if lattice_beam is None else _beam("lattice_beam", lattice_beam)
+        record["lattice_beam"] = (
+            -1 if self._lattice_beam is None else min(self._lattice_beam + _LATTICE_MARGIN, _LARGEST)
+        )
 
-    def decode(self, log_probs: Tensor, lengths: arguments.WholeNumbers | None = None) -> list[Hypothesis]:
+    def decode(
+        self,
+        log_probs: Tensor,
+        lengths: arguments.WholeNumbers | None = None,
+        *,
+        boost: Bonuses | Sequence[Bonuses | None] | None = None,
+    ) -> list[Hypothesis]:
         """A hypothesis for each utterance of B×T×V scores, which are on the graph's device.
 
         If no final state survives, it is the best unfinished path. If no token does, it is empty and costs inf.
         A score of NaN or +inf that the search reads makes it empty, with a cost of NaN.
+
+        `boost` maps words, by name or id, to bonuses. A list has such a mapping, or None, for each utterance.
         """
         scores, frames = self._checked(log_probs, lengths)
+        boosts = self._boosts(boost, len(frames))
         found: list[Hypothesis] = []
         turn = kernels.load("wfst", scores.device).STREAMS_A_TURN
         while len(found) < len(frames):
             some = slice(len(found), len(found) + turn)
             try:
-                found += self._decode_turn(scores[some], frames[some], len(found))
+                found += self._decode_turn(scores[some], frames[some], boosts[some], len(found))
             except torch.OutOfMemoryError:
                 if (turn := len(frames[some]) // 2) == 0:
                     raise
         return found
+
+    def open(self, *, boost: Bonuses | None = None) -> stream.Stream:
+        """Begin an utterance whose frames will come a few at a time."""
+        boosts, frames = [Boost.of(self._graph, boost, float(self._first_record["penalty"][0]))], np.zeros(1, np.int64)
+        return stream.Stream(self, search.Searches.start(self._graph._tables, self._first_record, frames, boosts))
+
+    def advance(
+        self, streams: Sequence[stream.Stream], log_probs: Tensor, lengths: arguments.WholeNumbers | None = None
+    ) -> Partials:
+        """Feed some open streams their next frames, a row of B×T×V scores each. Returns their words so far."""
+        scores, frames = self._checked(log_probs, lengths)
+        if len(streams := list(streams)) != len(frames):
+            raise ValueError(f"log_probs has {len(frames)} utterances, but there are {len(streams)} streams")
+        return stream.advance(self, streams, scores.float(), frames)
+
+    def finish(self, streams: Sequence[stream.Stream]) -> list[Hypothesis]:
+        """`Stream.finish` for many streams at once."""
+        return stream.finish(self, list(streams))
 
     def _checked(self, log_probs: Tensor, lengths: arguments.WholeNumbers | None) -> tuple[Tensor, Array]:
         arguments.check_scores("log_probs", log_probs, (3,), "B×T×V")
@@ -111,12 +149,19 @@ class Decoder:
             return scores, np.full(batch, frames)
         return scores, arguments.lengths_on_host("lengths", lengths, batch, frames)
 
-    def _decode_turn(self, scores: Tensor, frames: Array, first: int) -> list[Hypothesis]:
-        searches = search.Searches.start(self._graph._tables, self._first_record, frames)
-        tails = searches.advance(scores[:, : frames.max()].float(), frames, self._habits, finish=True)
-        for index in np.flatnonzero(searches.streams["status"] == TOO_WIDE):
-            raise ValueError(
-                f"utterance {first + index} makes more than {search.MOST_SCRATCH:,} tokens in frame "
-                f"{searches.streams['frame'][index]}: lower the beam or max_active"
-            )
-        return hypotheses(self._graph, searches.streams, searches.whole(tails))
+    def _no_frames(self, count: int) -> tuple[Tensor, Array]:
+        return torch.zeros((count, 1, 1), dtype=torch.float32, device=self._graph.device), np.zeros(count, np.int64)
+
+    def _boosts(self, given: Bonuses | Sequence[Bonuses | None] | None, count: int) -> list[Boost | None]:
+        penalty = float(self._first_record["penalty"][0])
+        if not isinstance(given, Sequence) or isinstance(given, str):
+            return [Boost.of(self._graph, given, penalty)] * count
+        if len(given) != count:
+            raise ValueError(f"boost has {len(given)} entries, but the batch has {count} utterances")
+        return [Boost.of(self._graph, each, penalty) for each in given]
+
+    def _decode_turn(self, scores: Tensor, frames: Array, boosts: list[Boost | None], first: int) -> list[Hypothesis]:
+        searches = search.Searches.start(self._graph._tables, self._first_record, frames, boosts)
+        best, _ = searches.advance(scores[:, : frames.max()].float(), frames, self._habits, finish=True)
+        check_width(searches.streams, first)
+        return hypotheses(self._graph, searches, best, self._lattice_beam)

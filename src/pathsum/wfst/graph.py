@@ -18,6 +18,7 @@ from pathsum.wfst import fst_text, openfst, saved
 from pathsum.wfst.alphabet import Alphabet, as_indices
 from pathsum.wfst.arcs import MOST_LABELS, MOST_STATES, Array, Fst, Layout, rows
 from pathsum.wfst.symbols import Symbols, as_table
+from pathsum.wfst.tokens import folded
 
 
 def _weights(name: str, values: Any) -> Array:
@@ -54,6 +55,7 @@ class Graph:
     def __init__(self, layout: Layout, alphabet: Alphabet, words: dict[int, str] | None) -> None:
         _check_named(layout.arcs, words)
         self._layout, self._alphabet, self._words = layout, alphabet, words
+        self._folded: dict[str, list[int]] | None = None
         self._most_column = int(alphabet.columns.max())
         self._tables = self._tables_on(torch.device("cpu"))
 
@@ -140,6 +142,18 @@ class Graph:
         assert dense is not None
         fst = Fst(origins, rows(*fields), dense, start, as_table("words", words))
         return Graph._of(fst, columns, blank, separator, word_starts)
+
+    def _name(self, word: int) -> str:
+        return str(word) if self._words is None else self._words[word]
+
+    def _ids_by_folded_name(self) -> dict[str, list[int]]:
+        if self._folded is None:
+            table: dict[str, list[int]] = {}
+            for key, name in (self._words or {}).items():
+                if 0 < key < 2**31:
+                    table.setdefault(folded(name), []).append(key)
+            self._folded = table
+        return self._folded
 
     def _tables_on(self, device: torch.device) -> Tables:
         return Tables._make(torch.from_numpy(table).to(device) for table in (*self._layout[:3], self._alphabet.columns))

@@ -5,10 +5,13 @@ import math
 
 import numpy as np
 
-from pathsum.kernels.searches import NOT_A_NUMBER, READY
-from pathsum.wfst import paths
+from pathsum.kernels.searches import NOT_A_NUMBER, READY, TOO_WIDE
+from pathsum.wfst import paths, search
 from pathsum.wfst.arcs import Array
 from pathsum.wfst.graph import Graph
+from pathsum.wfst.lattice import Lattice
+from pathsum.wfst.paths import Sentence
+from pathsum.wfst.trellis import Links, Scales
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,35 +32,39 @@ class Statistics:
 
 
 @dataclasses.dataclass(frozen=True)
-class Hypothesis:
-    """The best path that a search found."""
+class Hypothesis(Sentence):
+    """The best path that a search found. Its cost is inf if no token survived."""
 
-    words: tuple[int, ...]
-    spellings: tuple[str, ...]
-    """Each word's name. An unknown word has the spelling that was heard, and a graph without names gives ids."""
-    spans: tuple[tuple[int, int], ...]
-    """Each word's first frame, and the frame after its last."""
-    labels: tuple[int, ...] = dataclasses.field(repr=False)
-    """Each frame's input label."""
-    cost: float
-    """The graph's weights and the word penalties, minus the scaled scores. It is inf if no token survived."""
     reached_final: bool
     statistics: Statistics
-
-    @property
-    def text(self) -> str:
-        return " ".join(self.spellings)
+    lattice: Lattice | None = dataclasses.field(compare=False, repr=False)
 
 
-def hypotheses(graph: Graph, streams: Array, best: paths.Paths) -> list[Hypothesis]:
+def check_width(streams: Array, first: int = 0) -> None:
+    for index in np.flatnonzero(streams["status"] == TOO_WIDE):
+        raise ValueError(
+            f"utterance {first + index} makes more than {search.MOST_SCRATCH:,} tokens in frame "
+            f"{streams['frame'][index]}: lower the beam or max_active"
+        )
+
+
+def hypotheses(graph: Graph, done: search.Searches, best: paths.Paths, lattice_beam: float | None) -> list[Hypothesis]:
     """For streams that have finished."""
+    streams, found = done.streams, []
     is_alive = streams["status"] == READY
     is_final = is_alive & (streams["lowest_final"] < math.inf)
     costs = streams["offset"] + np.where(is_final, streams["lowest_final"], streams["lowest"])
     costs[~is_alive] = np.where(streams["status"][~is_alive] == NOT_A_NUMBER, math.nan, math.inf)
     counts = streams[["frame", "skipped", "kept", "most_kept", "followed", "repeated"]].tolist()
     readings = paths.read(best, streams["frame"], graph._alphabet, graph._words)
-    return [
-        Hypothesis(*reading, cost, final, Statistics(*count))
-        for reading, cost, final, count in zip(readings, costs.tolist(), is_final.tolist(), counts, strict=True)
-    ]
+    scales = Scales(float(streams["scale"][0]), 1.0, float(streams["penalty"][0]))
+    ends = zip(costs.tolist(), is_final.tolist(), streams["skipped_score"].tolist(), strict=True)
+    for reading, store, count, (cost, final, skipped) in zip(readings, done.stores, counts, ends, strict=True):
+        bonus, lattice = sum(store.boost.bonuses.get(word, 0.0) for word in reading.words) if store.boost else 0.0, None
+        if lattice_beam is not None:
+            links = Links(
+                graph, store.taken if math.isfinite(cost) else (), final, skipped, store.boost, scales, lattice_beam
+            )
+            lattice = Lattice(links, scales)
+        found.append(Hypothesis(*reading, cost + bonus, bonus, final, Statistics(*count), lattice))
+    return found

@@ -1,12 +1,13 @@
 """From best paths to words, their times and the frames' labels, for a whole batch at once."""
 
+import dataclasses
 import itertools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from pathsum.wfst.alphabet import BEGINS_WORD, ENDS_WORD, SILENT, SPELLS, Alphabet
-from pathsum.wfst.arcs import Array, ranges
+from pathsum.wfst.arcs import Array
 
 
 class Paths(NamedTuple):
@@ -27,9 +28,26 @@ class Paths(NamedTuple):
         starts = np.minimum.accumulate(np.where(self.steps[:, 0] > 0, offsets + self.steps[:, 2], last)[::-1])[::-1]
         return starts - offsets, np.minimum(np.append(starts[1:], last[-1:]), last) - starts
 
-    def chosen(self, which: Array) -> "Paths":
-        firsts = np.cumsum(self.counts) - self.counts
-        return Paths(self.steps[ranges(firsts[which], self.counts[which])], self.counts[which])
+
+@dataclasses.dataclass(frozen=True)
+class Sentence:
+    """The words of one path."""
+
+    words: tuple[int, ...]
+    spellings: tuple[str, ...]
+    """Each word's name. An unknown word has the spelling that was heard, and a graph without names gives ids."""
+    spans: tuple[tuple[int, int], ...]
+    """Each word's first frame, and the frame after its last."""
+    labels: tuple[int, ...] = dataclasses.field(repr=False)
+    """Each frame's input label."""
+    cost: float
+    """The graph's weights and the word penalties, minus the scaled scores."""
+    bonus: float
+    """What its boosted words earn. The search minimises `cost` less this."""
+
+    @property
+    def text(self) -> str:
+        return " ".join(self.spellings)
 
 
 class Reading(NamedTuple):
@@ -89,7 +107,7 @@ def _own_tokens(tokens: _Tokens, at: Array, owners: Array, paths: int) -> tuple[
     return firsts, lasts
 
 
-def _cut(values: Array | list[object], counts: Array) -> list[tuple]:  # type: ignore[type-arg]
+def _cut(values: Array | list[object], counts: Array) -> list[tuple[Any, ...]]:
     items = tuple(values.tolist() if isinstance(values, np.ndarray) else values)
     return [items[begin:end] for begin, end in itertools.pairwise([0, *np.cumsum(counts).tolist()])]
 

@@ -1,27 +1,46 @@
 """The state of a batch of searches, and the loop that takes it through some frames whatever buffers fill."""
 
 import dataclasses
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from pathsum import kernels
-from pathsum.kernels.searches import HISTORY_FULL, NO_TOKENS, READY, SCRATCH_FULL, TOO_WIDE, Tables
+from pathsum.kernels.searches import (
+    HISTORY_FULL,
+    LINK_COLUMNS,
+    LINKS_FULL,
+    NO_TOKENS,
+    READY,
+    STREAM,
+    TOO_WIDE,
+    Tables,
+)
 from pathsum.wfst.arcs import Array, ranges
+from pathsum.wfst.boosts import Boost
 from pathsum.wfst.paths import Paths
 
 LEAST_SCRATCH = 1 << 14
 MOST_SCRATCH = 1 << 26
 """In candidates of one frame."""
-LEAST_HISTORY = 1 << 11
-FIRST_NODES_A_FRAME = 96
-"""A guess that suits a narrow search. A wide one fills it in a few frames, and so tells its own rate."""
-_STEP = np.dtype((np.int32, 3))
+LEAST_ROOM = 1 << 13
+FIRST_NODES_A_FRAME, FIRST_LINKS_A_FRAME = 96, 256
+"""Guesses that suit a narrow search. A wide one fills that in a few frames, and so tells its own rate."""
 
 
-def _power_of_two(count: int) -> int:
-    return 1 << max(count - 1, 0).bit_length()
+def _power_of_two(count: float) -> int:
+    return 1 << max(int(count) - 1, 0).bit_length()
+
+
+def _plain(records: Array) -> Array:
+    """As rows of int64, which numpy copies many times faster than records."""
+    return records.view(np.int64).reshape(len(records), STREAM.itemsize // 8)
+
+
+def _records(rows: Array) -> Array:
+    return rows.view(STREAM).reshape(-1)
 
 
 @dataclasses.dataclass
@@ -32,104 +51,143 @@ class Habits:
     arcs_a_frame: float = 0.0
 
     def learn(self, streams: Array) -> None:
-        self.scratch = _power_of_two(int(streams["most_made"].max(initial=0) * 1.5))
+        self.scratch = _power_of_two(streams["most_made"].max(initial=0) * 1.5)
         self.arcs_a_frame = streams["followed"].sum() / max((streams["frame"] - streams["skipped"]).sum(), 1)
+
+    def room_for(self, streams: Array) -> int:
+        return min(max(self.scratch, _power_of_two(streams["most_made"].max()), LEAST_SCRATCH), MOST_SCRATCH)
+
+
+@dataclasses.dataclass(slots=True)
+class Store:
+    """The memory that a stream's record points to."""
+
+    history: Tensor
+    """It may hold other streams' histories too."""
+    boost: Boost | None
+    links: Tensor | None = None
+    taken: tuple[Array, ...] = ()
+    """The links that have come to the host."""
 
 
 @dataclasses.dataclass
 class Searches:
-    """For each stream: its record, the tensor that holds its history, and the steps that have left that."""
-
     tables: Tables
     streams: Array
-    histories: list[Tensor]
-    settled: list[bytearray]
+    stores: list[Store]
 
     @staticmethod
-    def start(tables: Tables, first_record: Array, frames: Array) -> "Searches":
+    def start(tables: Tables, first_record: Array, frames: Array, boosts: list[Boost | None]) -> "Searches":
         """Streams before their first frame, with room for about so many frames each."""
-        streams = np.repeat(first_record, len(frames))
+        streams = _records(np.repeat(_plain(first_record), len(frames), 0))
         usual = kernels.load("wfst", tables.arcs.device).USUAL_HISTORY
-        streams["room"] = (frames * FIRST_NODES_A_FRAME).clip(LEAST_HISTORY, max(usual, LEAST_HISTORY))
+        streams["room"] = np.minimum(frames * FIRST_NODES_A_FRAME, usual).clip(LEAST_ROOM)
         whole = tables.arcs.new_empty((int(streams["room"].sum()), 4))
         streams["history"] = whole.data_ptr() + 16 * (np.cumsum(streams["room"]) - streams["room"])
-        return Searches(tables, streams, [whole] * len(frames), [bytearray() for _ in frames])
+        stores = [Store(whole, boost) for boost in boosts]
+        if any(boosts):
+            for name, values in Boost.fields(boosts).items():
+                streams[name] += values
+        if first_record["lattice_beam"][0] >= 0:
+            streams["link_room"] = np.minimum(frames * FIRST_LINKS_A_FRAME, usual).clip(LEAST_ROOM)
+            links = [whole.new_empty((LINK_COLUMNS, room)) for room in streams["link_room"].tolist()]
+            streams["links"] = list(map(Tensor.data_ptr, links))
+            for store, own in zip(stores, links, strict=True):
+                store.links = own
+        return Searches(tables, streams, stores)
 
-    def advance(self, scores: Tensor, lengths: Array, habits: Habits, *, finish: bool) -> Paths:
-        """Read `lengths` frames of B×T×V float32 scores. Returns the steps of each best path after the settled ones."""
+    @property
+    def _kernels(self) -> Any:
+        return kernels.load("wfst", self.tables.arcs.device)
+
+    def advance(self, scores: Tensor, lengths: Array, habits: Habits, *, finish: bool) -> tuple[Paths, Array]:
+        """Read `lengths` frames of B×T×V float32 scores.
+
+        Returns each best path, but for the steps that earlier calls released, and how many steps this one released.
+        A search that has failed has no path.
+        """
         streams = self.streams
         streams["row"], streams["first"] = np.arange(len(streams)), streams["frame"].clip(0)
         streams["end"], streams["finishing"] = streams["first"] + lengths, finish
-        waiting, pieces, owners = np.arange(len(streams)), [], []
+        waiting, released = np.arange(len(streams)), np.zeros(len(streams), np.int64)
+        pieces, owners = [np.empty((0, 3), np.int32)], [waiting[:0]]
         while len(waiting):
-            tails, before = self._launch(waiting, scores, habits)
-            now = streams[waiting]
-            is_done = ((now["frame"] == now["end"]) | (now["status"] >= NO_TOKENS)) & (
-                now["path_length"] <= now["path_room"]
-            )
-            pieces.append(tails if is_done.all() else tails.chosen(np.flatnonzero(is_done)))
-            owners.append(waiting[is_done])
+            frames_before = streams["frame"][waiting]
+            now, steps = self._launch(waiting, scores, habits)
+            is_whole = now["path_length"] <= now["path_room"]
+            is_done = is_whole & ((now["frame"] == now["end"]) | (now["status"] >= NO_TOKENS))
+            counts = np.where(is_done, now["path_length"], now["released"])
+            pieces.append(steps.take(ranges(now["path_end"] - now["path_length"], counts), 0))
+            owners.append(np.repeat(waiting, counts))
+            released[waiting] += now["released"]
             habits.learn(streams)
+            has_ended = finish & is_done & (now["status"] == READY) & (now["link_room"] > 0)
+            self._prune_links(waiting[has_ended | ((now["status"] == LINKS_FULL) & (now["frame"] >= 0))], habits)
             waiting = waiting[~is_done]
-            self._make_room(waiting, before[~is_done])
-        if len(pieces) == 1:
-            return pieces[0]
-        return Paths(*map(np.concatenate, zip(*pieces, strict=True))).chosen(np.argsort(np.concatenate(owners)))
+            self._make_room(waiting, frames_before[~is_done])
+        steps, owner, is_alive = np.concatenate(pieces), np.concatenate(owners), streams["status"] == READY
+        if len(pieces) > 2:
+            order = np.argsort(owner, kind="stable")
+            steps = steps.take(order[is_alive[owner[order]]], 0)
+        return Paths(steps, np.bincount(owner, minlength=len(streams)) * is_alive), released * is_alive
 
-    def whole(self, tails: Paths) -> Paths:
-        """Put the settled steps before those that `advance` returned. A search that has failed has none."""
-        if not any(self.settled):
-            return tails
-        is_alive, ends = self.streams["status"] == READY, np.cumsum(tails.counts)
-        paths = [
-            np.concatenate([np.frombuffer(settled if alive else b"", _STEP), tails.steps[end - count : end]])
-            for settled, alive, count, end in zip(self.settled, is_alive, tails.counts, ends, strict=True)
-        ]
-        return Paths(np.concatenate(paths), np.array([len(path) for path in paths]))
-
-    def _launch(self, which: Array, scores: Tensor, habits: Habits) -> tuple[Paths, Array]:
-        """Search and settle some streams. Returns their paths, and their records as they were."""
-        before, device = self.streams[which], self.tables.arcs.device
-        backend = kernels.load("wfst", device)
+    def _launch(self, which: Array, scores: Tensor, habits: Habits) -> tuple[Array, Array]:
+        """Search and settle some streams. Returns their records, and the rows that hold their paths."""
+        some = _records(_plain(self.streams).take(which, 0))
         # A frame seldom adds more than a step or two. A path that does not fit says its length, and is read again.
-        guess = before["path_length"] - before["released"] + 2 * (before["end"] - before["frame"]) + 8
-        before["path_room"] = np.minimum(guess, before["room"])
-        before["path_end"] = np.cumsum(before["path_room"])
-        records = torch.from_numpy(before.copy().view(np.int64).reshape(len(which), -1)).to(device)
-        steps = self.tables.arcs.new_empty((int(before["path_end"][-1]), 3))
-        needed = max(habits.scratch, _power_of_two(int(before["most_made"].max())))
-        backend.advance(
-            records, self.tables, scores, min(max(needed, LEAST_SCRATCH), MOST_SCRATCH), habits.arcs_a_frame
-        )
-        backend.settle(records, self.tables, steps)
-        self.streams[which] = now = records.cpu().numpy().view(before.dtype).reshape(-1)
-        found = steps.cpu().numpy()
-        counts = np.where(now["path_length"] <= now["path_room"], now["path_length"], 0)
-        firsts, released = now["path_end"] - counts, now["released"]
-        releasing, data = np.flatnonzero(released), found.reshape(-1).view(np.uint8).data
-        places = (which[releasing], 12 * firsts[releasing], 12 * (firsts + released)[releasing])
-        for stream, begin, end in zip(*(place.tolist() for place in places), strict=True):
-            self.settled[stream] += data[begin:end]
-        return Paths(found.take(ranges(firsts + released, counts - released), 0), counts - released), before
+        guess = some["path_length"] - some["released"] + 2 * (some["end"] - some["frame"]) + 16
+        some["path_room"] = np.minimum(guess, some["room"])
+        some["path_end"] = np.cumsum(some["path_room"])
+        steps, room = self.tables.arcs.new_empty((int(some["path_end"][-1]), 3)), habits.room_for(some)
+        rows = torch.from_numpy(_plain(some)).to(steps.device)
+        self._kernels.advance(rows, self.tables, scores, room, habits.arcs_a_frame)
+        self._kernels.settle(rows, self.tables, steps)
+        _plain(self.streams)[which] = now = rows.cpu().numpy()
+        return _records(now), steps.cpu().numpy()
 
-    def _make_room(self, waiting: Array, before: Array) -> None:
+    def _prune_links(self, which: Array, habits: Habits) -> None:
+        """Prune some streams' links where they are, and bring the ripe ones to the host."""
+        if not len(which):
+            return
+        some = _plain(self.streams).take(which, 0)
+        rows = torch.from_numpy(some).to(self.tables.arcs.device)
+        self._kernels.prune_links(rows, self.tables, habits.room_for(_records(some)), habits.arcs_a_frame)
+        _plain(self.streams)[which] = rows.cpu().numpy()
+        self.streams["link_first"][which] = ripe = self.streams["ripe"][which]
+        stores = [self.stores[index] for index in which.tolist()]
+        parts = [
+            s.links.narrow(1, 0, count) for s, count in zip(stores, ripe.tolist(), strict=True) if s.links is not None
+        ]
+        links, ends = torch.cat(parts, 1).cpu().numpy(), np.cumsum(ripe).tolist()
+        for store, count, end in zip(stores, ripe.tolist(), ends, strict=True):
+            store.taken += (links[:, end - count : end].copy(),)
+
+    def _make_room(self, waiting: Array, frames_before: Array) -> None:
         """Let streams that met a full buffer do that frame again."""
-        streams, usual = self.streams, kernels.load("wfst", self.tables.arcs.device).USUAL_HISTORY
-        for index, old in zip(waiting.tolist(), before, strict=True):
-            stream = streams[index]
-            if stream["status"] == HISTORY_FULL:
-                used, frames_done = stream["nodes"] + stream["tokens"], max(stream["frame"] - old["frame"], 1)
-                for_the_rest = min(1.25 * stream["room"] / frames_done * (stream["end"] - stream["frame"]), usual)
-                needed = 2 * (used + 2 * stream["most_made"])
-                if max(needed, for_the_rest) > stream["room"]:
-                    self._move_history(index, _power_of_two(int(max(needed, for_the_rest))), used)
-            if stream["status"] in (SCRATCH_FULL, HISTORY_FULL):
+        for index, frame_before in zip(waiting.tolist(), frames_before.tolist(), strict=True):
+            stream, store = self.streams[index], self.stores[index]
+            laps_left = (stream["end"] - stream["frame"]) / max(stream["frame"] - frame_before, 1)
+            used = stream["nodes"] + stream["tokens"]
+            if stream["status"] == HISTORY_FULL and (room := self._enlarged(stream, stream["room"], used, laps_left)):
+                first = (stream["history"] - store.history.data_ptr()) // 16
+                old, store.history = store.history, store.history.new_empty((room, 4))
+                store.history[:used] = old[first : first + used]
+                stream["history"], stream["room"] = store.history.data_ptr(), room
+            used = stream["link_count"]
+            if stream["status"] == LINKS_FULL and (
+                room := self._enlarged(stream, stream["link_room"], used, laps_left)
+            ):
+                assert store.links is not None
+                old, store.links = store.links, store.links.new_empty((LINK_COLUMNS, room))
+                store.links[:, :used] = old[:, :used]
+                stream["links"], stream["link_room"] = store.links.data_ptr(), room
+            if stream["status"] != READY:
                 stream["repeated"] += 1
                 stream["status"] = READY if stream["most_made"] <= MOST_SCRATCH else TOO_WIDE
 
-    def _move_history(self, index: int, room: int, used: int) -> None:
-        stream, old = self.streams[index], self.histories[index]
-        first = (stream["history"] - old.data_ptr()) // 16
-        self.histories[index] = new = old.new_empty((room, 4))
-        new[:used] = old[first : first + used]
-        stream["history"], stream["room"] = new.data_ptr(), room
+    def _enlarged(self, stream: Any, room: int, used: int, laps_left: float) -> int | None:
+        """A new size for a buffer that has just been cleared out, if it is still half full or would soon fill again."""
+        wanted = max(2 * (used + 2 * stream["most_made"]), min(1.25 * room * laps_left, self._kernels.USUAL_HISTORY))
+        if wanted > 2**30:
+            raise MemoryError("a search holds more than 2**29 paths that are still open: lower its beams")
+        return _power_of_two(wanted) if wanted > room else None

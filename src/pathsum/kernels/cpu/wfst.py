@@ -10,9 +10,11 @@ from pathsum.kernels.cpu.launch import Array, array, kernel, rows_of, spread, st
 from pathsum.kernels.cpu.memory import rows_at
 from pathsum.kernels.cpu.wfst_frame import INF, Scratch
 from pathsum.kernels.cpu.wfst_history import settle_streams
+from pathsum.kernels.cpu.wfst_links import add_links, prune_streams
 from pathsum.kernels.searches import (
     BINS,
     HISTORY_FULL,
+    LINKS_FULL,
     NO_TOKENS,
     NOT_A_NUMBER,
     READY,
@@ -65,6 +67,7 @@ def _advance(
         is_sure = stream.blank >= 0 and stream.frame >= 0 and stream.sure_above < row[stream.blank] < INF
         if is_sure and stream.was_sure:
             stream.offset -= np.float32(stream.scale) * row[stream.blank]
+            stream.skipped_score += row[stream.blank]
             stream.frame, stream.skipped = stream.frame + 1, stream.skipped + 1
             continue
         only = stream.blank if is_sure else -1
@@ -77,7 +80,12 @@ def _advance(
         if stream.nodes + 2 * winners > stream.room:
             stream.status = HISTORY_FULL
             break
+        if 0 < stream.link_room < stream.link_count + made + winners:
+            stream.status = LINKS_FULL
+            break
         tokens = frames.keep(work, stream, history, bounds, arcs, read, made, threshold, best, side)
+        if stream.link_room:
+            add_links(work, stream, arcs, columns, row, read, made)
         stream.offset, stream.width, stream.was_sure = stream.offset + best, width, is_sure
         stream.frame, side = stream.frame + 1, 1 - side
     stream.tokens = tokens
@@ -129,3 +137,13 @@ def settle(streams: Tensor, tables: Tables, paths: Tensor) -> None:
     records = _records(streams)
     work = int(4 * records["nodes"].sum())
     spread(settle_streams, len(records), work, records, array(tables.arcs), array(tables.finals), array(paths))
+
+
+def prune_links(streams: Tensor, tables: Tables, room: int, arcs_a_frame: float) -> None:
+    """Drop the links that are on no path within the lattice beam of a token, or of a finished stream's best path."""
+    records, finals = _records(streams), array(tables.finals)
+
+    def some(begin: int, end: int) -> None:
+        prune_streams(begin, end, records, finals, np.empty((2, room), np.float32), np.empty((2, room), np.int32))
+
+    spread(some, len(records), int(4 * records["link_count"].sum()))

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pathsum.kernels.cpu.launch import Array, step
-from pathsum.kernels.cpu.memory import prefetch
+from pathsum.kernels.cpu.memory import prefetch, rows_at
 from pathsum.kernels.searches import (
     BEAM_SLACK,
     BINS,
@@ -55,8 +55,17 @@ def as_bits(value: Any) -> Any:
 
 
 @step
-def weight_of(arcs: Array, arc: Any, penalty: Any) -> Any:
-    return as_float(arcs[arc, WEIGHT]) + (penalty if arcs[arc, WORD] != 0 else np.float32(0))
+def weight_of(arcs: Array, arc: Any, penalty: Any, boosts: Array) -> Any:
+    word = arcs[arc, WORD]
+    extra = penalty if word != 0 else np.float32(0)
+    if len(boosts) and word != 0:
+        place, span = 0, len(boosts)
+        while span > 1:
+            place += span >> 1 if boosts[u(place + (span >> 1)), 0] <= word else 0
+            span -= span >> 1
+        if boosts[u(place), 0] == word:
+            extra -= as_float(boosts[u(place), 1])
+    return as_float(arcs[arc, WEIGHT]) + extra
 
 
 @step
@@ -85,6 +94,7 @@ def read_scores(
     """
     scale, penalty, width = np.float32(stream.scale), np.float32(stream.penalty), np.float32(stream.width)
     made, best, limit, room = 0, INF, np.finfo(np.float32).max, len(work.costs) - 1
+    boosts = rows_at(stream.boosts, stream.boost_count, 2)
     for token in range(tokens):
         ahead = 4 * np.int64(work.token_arcs[u(min(token + AHEAD, tokens - 1))])
         prefetch(arcs, ahead)
@@ -95,7 +105,7 @@ def read_scores(
             column = columns[u(arcs[arc, LABEL])]
             if only >= 0 and column != only:
                 continue
-            cost = (before + weight_of(arcs, arc, penalty)) - scale * scores[u(column)]
+            cost = (before + weight_of(arcs, arc, penalty, boosts)) - scale * scores[u(column)]
             if not cost >= best:
                 if not cost > -INF:
                     return 0, -INF
@@ -142,6 +152,7 @@ def follow_epsilons(
 ) -> tuple[int, Any]:
     """One round: follow the epsilons that leave the winners among some candidates."""
     made, room, penalty, leaving = end, len(work.costs) - 1, np.float32(stream.penalty), 0
+    boosts = rows_at(stream.boosts, stream.boost_count, 2)
     # The tokens' arcs have been read, so their buffer can list these winners while their epsilons are fetched.
     for i in range(begin, end):
         if work.ranks[u(i)] != LOSER:
@@ -153,7 +164,7 @@ def follow_epsilons(
         source = work.token_arcs[u(place)]
         state = 2 * np.int64(work.states[u(source)])
         for arc in range(bounds[u(state + 1)], bounds[u(state + 2)]):
-            cost = sum_upward(work.costs[u(source)], weight_of(arcs, u(arc), penalty))
+            cost = sum_upward(work.costs[u(source)], weight_of(arcs, u(arc), penalty, boosts))
             best = min(best, cost)
             _offer(work, min(made, room), cost, arcs, u(arc), source)
             made += cost <= limit
@@ -243,7 +254,7 @@ def keep(
             node, nodes = np.int32(nodes), nodes + 1
         place_token(work, bounds, tokens, state if survives else ~state, work.costs[i] - best)
         new_nodes[u(tokens)], work.ranks[i] = node, tokens
-        kept, followed = kept + survives, followed + work.token_ends[u(tokens)] - work.token_arcs[u(tokens)]
+        kept, followed = kept + int(survives), followed + work.token_ends[u(tokens)] - work.token_arcs[u(tokens)]
         tokens += 1
     for index in range(read, made):
         token = work.ranks[u(index)]

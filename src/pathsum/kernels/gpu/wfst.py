@@ -14,6 +14,7 @@ from pathsum.kernels.gpu.launch import Kernel
 from pathsum.kernels.gpu.rows import INF
 from pathsum.kernels.gpu.wfst_candidates import make_candidates
 from pathsum.kernels.gpu.wfst_history import settle_kernel
+from pathsum.kernels.gpu.wfst_links import add_links, prune_kernel
 from pathsum.kernels.gpu.wfst_places import as_float, double, put_double, row_of, whole
 from pathsum.kernels.gpu.wfst_pruning import keep, place_tokens, prune
 from pathsum.kernels.searches import Tables
@@ -25,10 +26,9 @@ MOST_SCRATCH_BYTES = 8 << 30
 """For all programs together: the wider the search, the fewer run at once."""
 SETTLING_LANES = 1024
 
-READY, SCRATCH_FULL, HISTORY_FULL, NO_TOKENS, NOT_A_NUMBER = map(
-    tl.constexpr,
-    (searches.READY, searches.SCRATCH_FULL, searches.HISTORY_FULL, searches.NO_TOKENS, searches.NOT_A_NUMBER),
-)
+READY, NO_TOKENS, NOT_A_NUMBER = map(tl.constexpr, (searches.READY, searches.NO_TOKENS, searches.NOT_A_NUMBER))
+SCRATCH_FULL, HISTORY_FULL = tl.constexpr(searches.SCRATCH_FULL), tl.constexpr(searches.HISTORY_FULL)
+LINKS_FULL = tl.constexpr(searches.LINKS_FULL)
 
 
 @triton.jit
@@ -68,7 +68,11 @@ def _advance(
     stream: tl.tensor, work: tl.tensor, room: tl.tensor, bounds: tl.tensor, arcs: tl.tensor, columns: tl.tensor,
     scores: tl.tensor, frame_stride: tl.tensor, entry: tl.tensor, LANES: tl.constexpr,
 ) -> None:  # fmt: skip
-    scale, penalty = double(stream, at.SCALE).to(tl.float32), double(stream, at.PENALTY).to(tl.float32)
+    link_room, links, skipped_score = (
+        whole(stream, at.LINK_ROOM),
+        whole(stream, at.LINK_COUNT),
+        double(stream, at.SKIPPED_SCORE),
+    )
     beam, width = double(stream, at.BEAM).to(tl.float32), double(stream, at.WIDTH).to(tl.float32)
     max_active, min_active = whole(stream, at.MAX_ACTIVE), whole(stream, at.MIN_ACTIVE)
     frame, first, end = whole(stream, at.FRAME), whole(stream, at.FIRST), whole(stream, at.END)
@@ -76,19 +80,25 @@ def _advance(
     blank, was_sure, skipped = whole(stream, at.BLANK), whole(stream, at.WAS_SURE) != 0, whole(stream, at.SKIPPED)
     kept, followed = tl.load(stream + at.KEPT), tl.load(stream + at.FOLLOWED)
     most_kept, most_made = whole(stream, at.MOST_KEPT), whole(stream, at.MOST_MADE)
-    history, offset, status, side = at.history_of(stream), double(stream, at.OFFSET), whole(stream, at.STATUS), 0
+    history, offset, status, side = (
+        at.address(stream, at.HISTORY),
+        double(stream, at.OFFSET),
+        whole(stream, at.STATUS),
+        0,
+    )
     total = _load_tokens(work, room, row_of(history, nodes), tokens, bounds, entry, LANES)
     while (frame < end) & (status == READY):
         row = scores + tl.maximum(frame - first, 0) * frame_stride
         on_blank = tl.load(row + blank, (blank >= 0) & (frame >= 0), -INF)
         is_sure = (on_blank.to(tl.float64) > double(stream, at.SURE_ABOVE)) & (on_blank < INF)
         if is_sure & was_sure:
-            offset -= (scale * on_blank).to(tl.float64)
+            offset -= (double(stream, at.SCALE).to(tl.float32) * on_blank).to(tl.float64)
+            skipped_score += on_blank.to(tl.float64)
             frame, skipped = frame + 1, skipped + 1
         else:
             only, entries = tl.where(is_sure, blank, -1), tl.maximum(tokens, 1)
             read, made, best, limit = make_candidates(
-                work, room, bounds, arcs, columns, row, scale, penalty, only, width, entries, total, LANES
+                work, room, bounds, arcs, columns, row, stream, only, width, entries, total, LANES
             )
             most_made = tl.maximum(most_made, tl.where(best == -INF, 0, made))
             status = tl.where(made > room, SCRATCH_FULL, status)
@@ -97,17 +107,22 @@ def _advance(
                 winners, threshold, next_width = prune(
                     work, room, made, best, limit, beam, max_active, min_active, LANES
                 )
+                status = tl.where((link_room > 0) & (made + winners > link_room - links), LINKS_FULL, status)
                 status = tl.where(winners > (history_room - nodes) >> 1, HISTORY_FULL, status)
                 if status == READY:
                     nodes, tokens, survivors, total = keep(
                         work, room, side, history, bounds, arcs, frame, nodes, read, made, threshold, best, LANES
                     )
+                    if link_room > 0:
+                        links = add_links(work, room, stream, frame, links, read, made, limit, LANES)
                     kept, followed, most_kept = kept + survivors, followed + total, tl.maximum(most_kept, survivors)
                     offset, width, was_sure = offset + best.to(tl.float64), next_width, is_sure
                     frame, side = frame + 1, 1 - side
     _save_tokens(work, room, side, row_of(history, nodes), tokens, LANES)
     put_double(stream, at.OFFSET, offset)
     put_double(stream, at.WIDTH, width)
+    put_double(stream, at.SKIPPED_SCORE, skipped_score)
+    tl.store(stream + at.LINK_COUNT, links)
     tl.store(stream + at.STATUS, status)
     tl.store(stream + at.FRAME, frame)
     tl.store(stream + at.WAS_SURE, was_sure.to(tl.int64))
@@ -169,3 +184,11 @@ def settle(streams: Tensor, tables: Tables, paths: Tensor) -> None:
     Unless the stream has finished, the steps that all its tokens share then leave its history, with every dead node.
     """
     settle_kernel(len(streams), 8, streams, tables.arcs, tables.finals, paths, SETTLING_LANES)
+
+
+def prune_links(streams: Tensor, tables: Tables, room: int, arcs_a_frame: float) -> None:
+    """Drop the links that are on no path within the lattice beam of a token, or of a finished stream's best path."""
+    lanes, warps, _ = _shape(arcs_a_frame)
+    programs = max(min(len(streams), 4 * _processors(streams.device), MOST_SCRATCH_BYTES // (16 * room)), 1)
+    extras = streams.new_empty(programs * 2 * room)
+    prune_kernel(programs, warps, streams, extras, tables.finals, len(streams), room, lanes)

@@ -12,6 +12,8 @@ from pathsum.kernels.gpu.rows import INF
 from pathsum.kernels.gpu.wfst_places import (
     ARCS,
     BESTS,
+    BOOST_COUNT,
+    BOOSTS,
     COLUMNS,
     COSTS,
     FRONT_ARCS,
@@ -19,12 +21,19 @@ from pathsum.kernels.gpu.wfst_places import (
     FRONT_OFFSETS,
     FRONT_SOURCES,
     HOLDERS,
+    LINK_ROOM,
+    PENALTY,
+    SCALE,
+    SCORES,
     SOURCES,
     STATES,
     TABLE,
+    address,
     as_bits,
     as_float,
+    double,
     packed,
+    whole,
 )
 
 HASH = tl.constexpr(searches.HASH - 2**32)
@@ -65,28 +74,45 @@ def _sum_upward(cost: tl.tensor, weight: tl.tensor, is_epsilon: tl.tensor) -> tl
 
 
 @triton.jit
+def _bisect(table: tl.tensor, count: tl.tensor, keys: tl.tensor, STRIDE: tl.constexpr) -> tl.tensor:
+    """For each key, the last of some rising entries that is not above it, or the first."""
+    place = tl.zeros(keys.shape, tl.int32)
+    while count > 1:
+        half = count >> 1
+        place = tl.where(tl.load(table + (place + half) * STRIDE) <= keys, place + half, place)
+        count -= half
+    return place
+
+
+@triton.jit
 def _expand(
     work: tl.tensor, room: tl.tensor, arcs: tl.tensor, columns: tl.tensor, scores: tl.tensor,
-    scale: tl.tensor, penalty: tl.tensor, only: tl.tensor, width: tl.tensor,
+    stream: tl.tensor, only: tl.tensor, width: tl.tensor,
     entries: tl.tensor, total: tl.tensor, made: tl.tensor, best: tl.tensor, limit: tl.tensor, LANES: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
     """Follow the frontier's `total` arcs, one a lane whatever the degrees: each finds its owner by bisection."""
-    pairs = arcs.to(tl.pointer_type(tl.int64))
+    pairs, boosted, has_links = (
+        arcs.to(tl.pointer_type(tl.int64)),
+        whole(stream, BOOST_COUNT),
+        whole(stream, LINK_ROOM) > 0,
+    )
+    scale, penalty = double(stream, SCALE).to(tl.float32), double(stream, PENALTY).to(tl.float32)
     for at in range(0, total, LANES):
         i = at + tl.arange(0, LANES)
-        live, owner, span = i < total, tl.zeros([LANES], tl.int32), entries
-        while span > 1:
-            half = span >> 1
-            owner = tl.where(tl.load(work + room * FRONT_OFFSETS + half + owner) <= i, owner + half, owner)
-            span -= half
+        live, owner = i < total, _bisect(work + room * FRONT_OFFSETS, entries, i, 1)
         arc = tl.load(work + room * FRONT_ARCS + owner) + i
         before = as_float(tl.load(work + room * FRONT_COSTS + owner))
         source = tl.load(work + room * FRONT_SOURCES + owner)
         head, tail = tl.load(pairs + 2 * arc.to(tl.int64), live, 0), tl.load(pairs + 2 * arc.to(tl.int64) + 1, live, 0)
-        label, weight = head.to(tl.int32), as_float(tail.to(tl.int32)) + tl.where(head >> 32 != 0, penalty, 0.0)
+        label, word = head.to(tl.int32), (head >> 32).to(tl.int32)
+        extra = tl.where(word != 0, penalty, 0.0)
+        if boosted > 0:
+            boost = address(stream, BOOSTS) + 2 * _bisect(address(stream, BOOSTS), boosted, word, 2)
+            extra -= as_float(tl.load(boost + 1, tl.load(boost) == word, 0))
         column = tl.load(columns + label, label > 0, -1)
         live &= (label == 0) | (only < 0) | (column == only)
-        cost = _sum_upward(before, weight, label == 0) - scale * tl.load(scores + column, label > 0, 0.0)
+        score = tl.load(scores + column, label > 0, 0.0)
+        cost = _sum_upward(before, as_float(tail.to(tl.int32)) + extra, label == 0) - scale * score
         cost = tl.where(live, tl.where(cost > -INF, cost, -INF), INF)
         best = tl.minimum(best, tl.min(cost))
         limit = tl.where(best + width < limit, best + width, limit)
@@ -97,6 +123,7 @@ def _expand(
         tl.store(work + room * STATES + place, (tail >> 32).to(tl.int32), fits)
         tl.store(work + room * ARCS + place, arc, fits)
         tl.store(work + room * SOURCES + place, source, fits)
+        tl.store(work + room * SCORES + place, as_bits(score), fits & has_links)
         tl.store(bests_of(work, room) + place, packed(cost, place), fits)
         made += tl.sum(passes)
     return made, best, limit
@@ -153,7 +180,7 @@ def _list_epsilons(
 @triton.jit
 def make_candidates(
     work: tl.tensor, room: tl.tensor, bounds: tl.tensor, arcs: tl.tensor, columns: tl.tensor, scores: tl.tensor,
-    scale: tl.tensor, penalty: tl.tensor, only: tl.tensor, width: tl.tensor, entries: tl.tensor, total: tl.tensor,
+    stream: tl.tensor, only: tl.tensor, width: tl.tensor, entries: tl.tensor, total: tl.tensor,
     LANES: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
     """From the tokens' frontier. Returns how many candidates read a score, how many there are in all, the best cost,
@@ -164,7 +191,7 @@ def make_candidates(
     while total > 0:
         begin = made
         made, best, limit = _expand(
-            work, room, arcs, columns, scores, scale, penalty, only, width, entries, total, made, best, limit, LANES
+            work, room, arcs, columns, scores, stream, only, width, entries, total, made, best, limit, LANES
         )
         if begin == 0:
             read, width = made, tl.full([], INF, tl.float32)

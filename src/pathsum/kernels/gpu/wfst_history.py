@@ -7,9 +7,8 @@ from pathsum.kernels import searches
 from pathsum.kernels.gpu.launch import Kernel
 from pathsum.kernels.gpu.rows import INF
 from pathsum.kernels.gpu.wfst_places import (
-    END,
-    FINISHING,
     FRAME,
+    HISTORY,
     LOWEST,
     LOWEST_FINAL,
     NODES,
@@ -20,9 +19,10 @@ from pathsum.kernels.gpu.wfst_places import (
     RELEASED,
     STATUS,
     TOKENS,
+    address,
     as_float,
     cost_in,
-    history_of,
+    has_finished,
     packed,
     put_double,
     row_of,
@@ -116,8 +116,8 @@ def settle_kernel(
     stream = streams + tl.program_id(0).to(tl.int64) * RECORD
     length, released = tl.zeros([], tl.int32), tl.zeros([], tl.int32)
     if (whole(stream, STATUS) < NO_TOKENS) & (whole(stream, FRAME) >= 0):
-        history, nodes, tokens = history_of(stream), whole(stream, NODES), whole(stream, TOKENS)
-        is_last = (whole(stream, FINISHING) != 0) & (whole(stream, FRAME) == whole(stream, END))
+        history, nodes, tokens = address(stream, HISTORY), whole(stream, NODES), whole(stream, TOKENS)
+        is_last = has_finished(stream)
         end, room = paths + 3 * tl.load(stream + PATH_END), whole(stream, PATH_ROOM)
         node = _best_node(stream, row_of(history, nodes), tokens, finals, is_last, LANES)
         if is_last == 0:

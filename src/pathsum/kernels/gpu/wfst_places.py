@@ -21,6 +21,9 @@ ROW, FIRST, END, FINISHING = map(_field, ("row", "first", "end", "finishing"))
 PATH_END, PATH_ROOM, PATH_LENGTH, RELEASED = map(_field, ("path_end", "path_room", "path_length", "released"))
 LOWEST, LOWEST_FINAL = map(_field, ("lowest", "lowest_final"))
 KEPT, FOLLOWED, MOST_KEPT, MOST_MADE, SKIPPED = map(_field, ("kept", "followed", "most_kept", "most_made", "skipped"))
+LATTICE_BEAM, LINKS, LINK_ROOM, LINK_COUNT = map(_field, ("lattice_beam", "links", "link_room", "link_count"))
+LINK_FIRST, RIPE, SKIPPED_SCORE = map(_field, ("link_first", "ripe", "skipped_score"))
+BOOSTS, BOOST_COUNT = map(_field, ("boosts", "boost_count"))
 
 # The scratch is columns of `room` int32 each. A candidate has an entry in each of these:
 COSTS, STATES, ARCS, SOURCES, HOLDERS, RANKS = map(tl.constexpr, range(6))
@@ -31,9 +34,11 @@ BESTS = tl.constexpr(6)
 FRONT_OFFSETS, FRONT_ARCS, FRONT_COSTS, FRONT_SOURCES = map(tl.constexpr, range(8, 12))
 TOKEN_STATES, TOKEN_COSTS, TOKEN_NODES = map(tl.constexpr, range(12, 15))
 """The nodes take two columns: last frame's and this one's."""
-TABLE = tl.constexpr(16)
+SCORES = tl.constexpr(16)
+"""The score that each candidate read, if there is to be a lattice."""
+TABLE = tl.constexpr(17)
 """Four columns, and then a slot for each lane to idle on."""
-COLUMNS = tl.constexpr(20)
+COLUMNS = tl.constexpr(21)
 
 
 @triton.jit
@@ -52,8 +57,13 @@ def put_double(stream: tl.tensor, FIELD: tl.constexpr, value: tl.tensor) -> None
 
 
 @triton.jit
-def history_of(stream: tl.tensor) -> tl.tensor:
-    return tl.load(stream + HISTORY).to(tl.pointer_type(tl.int32))
+def address(stream: tl.tensor, FIELD: tl.constexpr) -> tl.tensor:
+    return tl.load(stream + FIELD).to(tl.pointer_type(tl.int32))
+
+
+@triton.jit
+def has_finished(stream: tl.tensor) -> tl.tensor:
+    return (whole(stream, FINISHING) != 0) & (whole(stream, FRAME) == whole(stream, END))
 
 
 @triton.jit

@@ -107,9 +107,9 @@ class LanguageModel:
         self._numbers = {word.decode(): number.decode() for word, number in ids.items() if number not in _ENDS}
         self.words = list(self._numbers)
 
-    def transducer(self, kept: list[str]) -> Fst:
-        """Labels count the kept words from 1, then the extra ones. The label after those is on the back-off arcs."""
-        names = [self._numbers[word] for word in kept] + [f"x{i}" for i in range(self._extras)]
+    def transducer(self, kept: list[str], extras: list[int]) -> Fst:
+        """Labels count the kept words from 1, then the chosen extras. The label after those is on the back-off arcs."""
+        names = [self._numbers[word] for word in kept] + [f"x{i}" for i in extras]
         paths = [self._folder / name for name in ("lm.arpa", "G.fst", "words.txt")]
         paths[2].write_text("".join(f"{name} {i}\n" for i, name in enumerate(["<eps>", *names, "#0", "<s>", "</s>"])))
         done = subprocess.run([sys.executable, "-c", _COMPILE, *paths], capture_output=True, check=False)

@@ -1,6 +1,7 @@
 """The steps from an ARPA file to a graph."""
 
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,13 +12,15 @@ from pathsum.wfst.arcs import Fst, Layout
 from pathsum.wfst.building import lexicon, topology, unknown
 from pathsum.wfst.building.arpa import LanguageModel
 from pathsum.wfst.graph import Graph
-from pathsum.wfst.tokens import Tokens, is_marker
+from pathsum.wfst.tokens import Tokens, folded, is_marker
 
 with needs_extra("graph"):
     import kaldifst
     import kaldilm  # noqa: F401 (another process uses it)
 
 UNKNOWN_WORD = "<unk>"
+ADDED_COST = 12.0
+"""Of a word that the user adds: about that of a rare word in a model of ordinary speech."""
 _WEIGHT_STEP = 2.0**-12
 """Determinising and minimising round weights to this, so that states can merge."""
 
@@ -49,24 +52,30 @@ def _in_the_case_of(words: list[str], pieces: tuple[str, ...]) -> tuple[str, ...
     return tuple(map(str.lower if text.islower() else str.upper if text.isupper() else str, pieces))
 
 
-def build(arpa: Path, tokens: Tokens, spell: lexicon.Spell, unknown_cost: float | None) -> Built:
+def build(arpa: Path, tokens: Tokens, spell: lexicon.Spell, unknown_cost: float | None, added: Sequence[str]) -> Built:
     """`unknown_cost` is what a word outside the model costs beside its spelling. None forbids such words."""
-    extra_costs = [] if unknown_cost is None or not tokens.ordinary else [unknown_cost]
+    for word in added:
+        if word.split() != [word] or not lexicon.trimmed(spell(word), tokens.separator):
+            raise ValueError(f"the word to add, {word!r}, must be one word that the lexicon or the tokens can spell")
+    is_open = unknown_cost is not None and bool(tokens.ordinary)
     with tempfile.TemporaryDirectory(prefix="pathsum-") as name:
-        model = LanguageModel(arpa, Path(name), extra_costs)
+        model = LanguageModel(arpa, Path(name), [ADDED_COST] * len(added) + [unknown_cost or 0.0])
         listed = [word for word in model.words if word.casefold() not in (UNKNOWN_WORD, "[unk]", "<eps>")]
-        spellings = {word: lexicon.trimmed(spell(word), tokens.separator) for word in listed}
+        spellings = {word: lexicon.trimmed(spell(word), tokens.separator) for word in (*listed, *added)}
         if not (kept := [word for word in listed if spellings[word]]):
             example = next((f", such as {word[:40]!r}," for word in listed if not is_marker(word)), "")
             raise ValueError(f"{arpa}: none of its words{example} can be spelled with these tokens")
-        words = ["<eps>", *kept, *[UNKNOWN_WORD] * len(extra_costs)]
-        entries = [(word, spelling) for word, text in enumerate(kept, 1) for spelling in spellings[text]]
-        spelling = lexicon.transducer(entries, tokens, len(words) - 1 if extra_costs else None, len(words))
-        fst = _composed(spelling, model.transducer(kept), Path(name))
+        known = set(map(folded, kept))
+        new = list({folded(word): i for i, word in enumerate(added) if folded(word) not in known}.values())
+        named = kept + [added[i] for i in new]
+        words = ["<eps>", *named, *[UNKNOWN_WORD] * is_open]
+        entries = [(word, spelling) for word, text in enumerate(named, 1) for spelling in spellings[text]]
+        spelling = lexicon.transducer(entries, tokens, len(words) - 1 if is_open else None, len(words))
+        fst = _composed(spelling, model.transducer(kept, new + [len(added)] * is_open), Path(name))
     if not len(fst.finals):
         raise ValueError(f"{arpa}: no sentence of the words that can be spelled is possible")
     fst.arcs[fst.arcs[:, LABEL] > lexicon.unknown_label(tokens), LABEL] = 0
-    if extra_costs:
+    if is_open:
         fst = unknown.with_spelling(fst, tokens, [spelling for _, spelling in entries])
     alphabet = lexicon.alphabet(tokens, _in_the_case_of(kept, tokens.pieces))
     graph = Graph(Layout.of(topology.with_ctc(fst, alphabet.columns, tokens.blank)), alphabet, dict(enumerate(words)))

@@ -1,0 +1,116 @@
+"""The paths that came close to a search's best."""
+
+import dataclasses
+import math
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from pathsum import arguments, files
+from pathsum.wfst import confidence, lattice_files, oracle, paths
+from pathsum.wfst.paths import Sentence
+from pathsum.wfst.trellis import Links, Scales
+
+MOST_ALTERNATIVES = 10_000
+
+
+@dataclasses.dataclass(frozen=True)
+class Alternative(Sentence):
+    """One text of a lattice, on its best path."""
+
+    graph_cost: float
+    """The graph's scaled weights, and the word penalties."""
+    acoustic_cost: float
+    """Minus the scaled scores. With `graph_cost` it makes `cost`."""
+
+
+class Lattice:
+    """Every path of a search within `lattice_beam` of the best, and the paths that their pieces make.
+
+    It is empty if the search failed. Its methods run on the CPU.
+    """
+
+    def __init__(self, links: Links, scales: Scales) -> None:
+        self._links, self._scales = links, scales
+
+    @property
+    def num_states(self) -> int:
+        return max(self._links.trellis.nodes - 2, 0)
+
+    @property
+    def num_arcs(self) -> int:
+        groups = self._links.trellis.groups
+        return int(np.count_nonzero((groups > -2) & (groups < groups.max(initial=0))))
+
+    def __repr__(self) -> str:
+        return f"Lattice({self.num_states:,} states, {self.num_arcs:,} arcs)"
+
+    def nbest(self, n: int) -> list[Alternative]:
+        """The n best distinct texts, in the order of cost minus bonus. There are fewer if the beam holds fewer."""
+        if not 0 <= (n := arguments.whole_number("n", n)) <= MOST_ALTERNATIVES:
+            raise ValueError(f"n is {n}, but must be from 0 to {MOST_ALTERNATIVES:,}")
+        trellis, graph, scales = self._links.trellis, self._links.graph, self._scales
+        if n == 0 or not trellis.nodes:
+            return []
+        # The beam was measured by the search's own scales.
+        beam = self._links.beam if scales == self._links.scales else math.inf
+        links, counts = trellis.best(graph, trellis.totals(scales), (0, trellis.nodes - 1), n, beam)
+        best, frames = trellis.paths(links, counts), np.full(len(counts), trellis.groups[-1] >> 1)
+        parts = (trellis.graph_costs(scales), -scales.acoustic * trellis.scores, trellis.bonuses)
+        sums = [np.bincount(best.owners(), part[links]).tolist() for part in parts]
+        readings = paths.read(best, frames, graph._alphabet, graph._words)
+        return [
+            Alternative(*reading, weight + acoustic, bonus, weight, acoustic)
+            for reading, (weight, acoustic, bonus) in zip(readings, zip(*sums, strict=True), strict=True)
+        ]
+
+    def rescore(self, function: Callable[[list[Alternative]], Sequence[float]], n: int = 10) -> list[Alternative]:
+        """The n best in a new order. `function` gets them all at once, and returns a new cost for each."""
+        alternatives = self.nbest(n)
+        costs = [float(cost) for cost in function(list(alternatives))] if alternatives else []
+        if len(costs) != len(alternatives) or any(map(math.isnan, costs)):
+            raise ValueError(f"function must return {len(alternatives)} costs that are not NaN, but gave {costs[:20]}")
+        rescored = [dataclasses.replace(each, cost=cost) for each, cost in zip(alternatives, costs, strict=True)]
+        return sorted(rescored, key=lambda each: each.cost - each.bonus)
+
+    def rescaled(
+        self,
+        *,
+        acoustic_scale: float | None = None,
+        graph_scale: float | None = None,
+        word_penalty: float | None = None,
+    ) -> "Lattice":
+        """The same paths under other scales. These replace the search's own, whose `graph_scale` is 1."""
+        given = {"acoustic_scale": acoustic_scale, "graph_scale": graph_scale, "word_penalty": word_penalty}
+        scales = Scales._make(
+            old if new is None else arguments.as_amount(name, new, -math.inf if name == "word_penalty" else 0)
+            for old, (name, new) in zip(self._scales, given.items(), strict=True)
+        )
+        return Lattice(self._links, scales)
+
+    def confidences(self) -> tuple[float, ...]:
+        """For each word of `nbest(1)`, the posterior probability that it was said at that time."""
+        return confidence.of_best_words(self._links.trellis, self._links.graph, self._scales)
+
+    def oracle_errors(self, reference: str | Sequence[str]) -> int:
+        """The fewest substitutions, insertions and deletions between any path's words and the reference's."""
+        words = reference.split() if isinstance(reference, str) else list(reference)
+        if not all(isinstance(word, str) for word in words):
+            raise TypeError("reference must be a text, or a list of its words as strings")
+        return oracle.fewest_errors(self._links.trellis, self._links.graph, words)
+
+    def save(self, path: str | os.PathLike[str], *, key: str | None = None) -> None:
+        """Write the file whole or not at all. Its extension tells the format.
+
+        `.fst` is OpenFst's vector file. `.lat` and `.txt` are Kaldi's text archive of one lattice, under `key` or the
+        file's stem. `.dot` and `.gv` are a drawing for Graphviz.
+        """
+        write = lattice_files.writer_for(Path(path))
+        key = "_".join(Path(path).stem.split()) if key is None else key
+        if not isinstance(key, str) or key.split() != [key]:
+            raise ValueError(f"key is {key!r}, but must be a name without white space")
+        plain = lattice_files.Plain.of(self._links.trellis, self._links.graph, self._scales)
+        with files.written_whole(Path(path)) as file:
+            write(file, plain, key)

@@ -1,0 +1,165 @@
+"""What live streams have heard so far.
+
+A path's *symbols* are its word ids, with −1 − column for each token of an unknown word.
+"""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import NamedTuple, overload
+
+import numpy as np
+
+from pathsum import arguments
+from pathsum.kernels.searches import READY
+from pathsum.wfst.alphabet import BEGINS_WORD, ENDS_WORD, SILENT, SPELLS, Alphabet
+from pathsum.wfst.arcs import Array
+from pathsum.wfst.graph import Graph
+from pathsum.wfst.paths import Paths
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class EndpointRule:
+    """One way to tell that an utterance is over: all its conditions hold. Times are in seconds."""
+
+    silence: float = 0.0
+    """The least silence at the end of the best path."""
+    final_cost: float = math.inf
+    """The most that the best path into a final state may cost above the best path."""
+    length: float = 0.0
+    """The least length of the stream."""
+    needs_speech: bool = True
+
+
+KALDI_RULES = (
+    EndpointRule(silence=5, needs_speech=False),
+    EndpointRule(silence=0.5, final_cost=2),
+    EndpointRule(silence=1, final_cost=8),
+    EndpointRule(silence=2),
+    EndpointRule(length=20, needs_speech=False),
+)
+
+
+class Partial(NamedTuple):
+    """One stream's best path so far, whatever the final weights say."""
+
+    words: tuple[int, ...]
+    spellings: tuple[str, ...]
+    stable: int
+    """How many of the words can no longer change."""
+    failed: bool
+    """No token survived, or a score was NaN. The stream reads no more frames, and `finish` says which."""
+
+    @property
+    def text(self) -> str:
+        return " ".join(self.spellings)
+
+
+class News(NamedTuple):
+    """What one call adds to some streams: steps and symbols that are released, and then those that are not."""
+
+    released_steps: Array
+    released_symbols: Array
+    released_counts: Array
+    open_symbols: Array
+    open_counts: Array
+    stable: Array
+    heard_until: Array
+
+
+def _last(values: Array, owners: Array, chosen: Array, otherwise: Array) -> Array:
+    """For each owner, its last chosen value."""
+    places, found = np.flatnonzero(chosen), otherwise.copy()
+    places = places[np.diff(owners[places], append=-1) != 0]
+    found[owners[places]] = values[places]
+    return found
+
+
+def follow(best: Paths, released: Array, streams: Array, alphabet: Alphabet) -> News:
+    """Sort out the paths that `Searches.advance` gave, and bring the records' notes up to date.
+
+    The first step that is not released is settled too, but may yet last longer.
+    """
+    (labels, words), owners, count = np.ascontiguousarray(best.steps.T[:2]), best.owners(), len(streams)
+    beyond = np.arange(len(owners)) - np.repeat(np.cumsum(best.counts) - best.counts + released, best.counts)
+    roles, ends = alphabet.roles.take(labels), np.add(*best.times(streams["frame"]))
+    is_released, is_heard, spells = beyond < 0, roles & SILENT == 0, roles & SPELLS != 0
+    tells = roles & (SPELLS | BEGINS_WORD | ENDS_WORD) != 0
+    stable = streams["said"] + np.bincount(owners[(words != 0) & (beyond <= 0)], minlength=count)
+    stable -= _last(spells, owners, tells & (beyond <= 0), streams["is_spelling"])
+    heard_until = _last(ends, owners, is_heard, streams["heard_until"])
+    streams["said"] += np.bincount(owners[(words != 0) & is_released], minlength=count)
+    streams["is_spelling"] = _last(spells, owners, tells & is_released, streams["is_spelling"])
+    streams["heard_until"] = _last(ends, owners, is_heard & is_released, streams["heard_until"])
+    places = np.sort(np.append(2 * np.flatnonzero(words), 2 * np.flatnonzero(spells) + 1))
+    steps = places >> 1
+    symbols = np.where(places & 1, -1 - alphabet.columns[labels[steps]], words[steps])
+    parts = [
+        (symbols[own], np.bincount(owners[steps[own]], minlength=count))
+        for own in (is_released[steps], ~is_released[steps])
+    ]
+    return News(best.steps.compress(is_released, 0), *parts[0], *parts[1], stable, heard_until)
+
+
+class Partials(Sequence[Partial]):
+    """A `Partial` for each stream of a call. Later calls do not change it.
+
+    Each is made when it is asked for, so that thousands of streams do not keep Python's garbage collector busy.
+    """
+
+    def __init__(self, graph: Graph, streams: Array, said: list[bytearray], news: News) -> None:
+        self._graph, self._streams, self._news, self._said = graph, streams, news, said
+        self._sizes, self._open = list(map(len, said)), news.open_symbols.tolist()
+        self._edges = [0, *np.cumsum(news.open_counts).tolist()]
+        self._stable, self._failed = news.stable.tolist(), (streams["status"] != READY).tolist()
+        self._name = str if graph._words is None else graph._words.__getitem__
+
+    def __len__(self) -> int:
+        return len(self._said)
+
+    @overload
+    def __getitem__(self, index: int) -> Partial: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[Partial]: ...
+    def __getitem__(self, index: int | slice) -> Partial | list[Partial]:
+        if isinstance(index, slice):
+            return [self[i] for i in range(len(self))[index]]
+        if self._failed[index]:
+            return Partial((), (), 0, True)
+        symbols = memoryview(self._said[index][: self._sizes[index]]).cast("i").tolist()
+        index %= len(self._said)
+        symbols += self._open[self._edges[index] : self._edges[index + 1]]
+        if (pieces := self._graph._alphabet.pieces) is None or min(symbols, default=0) >= 0:
+            return Partial(tuple(symbols), tuple(map(self._name, symbols)), self._stable[index], False)
+        words, spelled = [], []
+        for symbol in symbols:
+            if symbol > 0:
+                words.append(symbol)
+                spelled.append("")
+            elif spelled:
+                spelled[-1] += pieces[-1 - symbol]
+        spellings = tuple(text or self._name(word) for word, text in zip(words, spelled, strict=True))
+        return Partial(tuple(words), spellings, self._stable[index], False)
+
+    def __repr__(self) -> str:
+        return f"Partials({self[:]})"
+
+    def endpoints(self, frame_seconds: float, rules: Sequence[EndpointRule] = KALDI_RULES) -> list[bool]:
+        """Whether each stream's utterance is over, by any of the rules. The blank and the separator are silence."""
+        if self._graph._alphabet.blank is None:
+            raise ValueError("endpoints need a graph that knows its blank: give blank= when making it")
+        if arguments.as_amount("frame_seconds", frame_seconds) == 0:
+            raise ValueError("frame_seconds is 0, but must be the length of a frame")
+        streams, heard_until = self._streams, self._news.heard_until
+        # Half a frame keeps 25 × 0.02 from falling short of 0.5.
+        length, silence = (
+            (frames + 0.5) * frame_seconds for frames in (streams["frame"], streams["frame"] - heard_until)
+        )
+        is_over = streams["status"] != READY
+        for rule in rules:
+            is_near = streams["lowest_final"] - streams["lowest"] <= rule.final_cost
+            is_over |= (
+                is_near & (silence >= rule.silence) & (length >= rule.length) & (heard_until >= rule.needs_speech)
+            )
+        found: list[bool] = is_over.tolist()
+        return found
