@@ -5,7 +5,7 @@ A path's *symbols* are its word ids, with −1 − column for each token of an u
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple, overload
 
 import numpy as np
@@ -40,19 +40,38 @@ KALDI_RULES = (
 )
 
 
-class Partial(NamedTuple):
+@dataclasses.dataclass(slots=True, repr=False)
+class Partial:
     """One stream's best path so far, whatever the final weights say."""
 
-    words: tuple[int, ...]
-    spellings: tuple[str, ...]
+    _graph: Graph
+    _symbols: list[int]
     stable: int
     """How many of the words can no longer change."""
     failed: bool
     """No token survived, or a score was NaN. The stream reads no more frames, and `finish` says which."""
 
     @property
+    def words(self) -> tuple[int, ...]:
+        symbols = self._symbols
+        return tuple(symbols if self._graph._alphabet.pieces is None else [word for word in symbols if word > 0])
+
+    @property
+    def spellings(self) -> tuple[str, ...]:
+        pieces, spelled = self._graph._alphabet.pieces, list[str]()
+        for symbol in self._symbols:
+            if symbol > 0:
+                spelled.append("")
+            elif spelled and pieces:
+                spelled[-1] += pieces[-1 - symbol]
+        return tuple(text or self._graph._name(word) for word, text in zip(self.words, spelled, strict=True))
+
+    @property
     def text(self) -> str:
         return " ".join(self.spellings)
+
+    def __repr__(self) -> str:
+        return f"Partial({self.text!r}, stable={self.stable}, failed={self.failed})"
 
 
 class News(NamedTuple):
@@ -91,7 +110,7 @@ def follow(best: Paths, released: Array, streams: Array, alphabet: Alphabet) -> 
     streams["said"] += np.bincount(owners[(words != 0) & is_released], minlength=count)
     streams["is_spelling"] = _last(spells, owners, tells & is_released, streams["is_spelling"])
     streams["heard_until"] = _last(ends, owners, is_heard & is_released, streams["heard_until"])
-    places = np.sort(np.append(2 * np.flatnonzero(words), 2 * np.flatnonzero(spells) + 1))
+    places = np.sort(np.append(2 * np.flatnonzero(words != 0), 2 * np.flatnonzero(spells) + 1))
     steps = places >> 1
     symbols = np.where(places & 1, -1 - alphabet.columns[labels[steps]], words[steps])
     parts = [
@@ -107,12 +126,12 @@ class Partials(Sequence[Partial]):
     Each is made when it is asked for, so that thousands of streams do not keep Python's garbage collector busy.
     """
 
-    def __init__(self, graph: Graph, streams: Array, said: list[bytearray], news: News) -> None:
+    def __init__(self, graph: Graph, streams: Array, said: list[list[int]], news: News) -> None:
         self._graph, self._streams, self._news, self._said = graph, streams, news, said
         self._sizes, self._open = list(map(len, said)), news.open_symbols.tolist()
-        self._edges = [0, *np.cumsum(news.open_counts).tolist()]
+        ends = np.cumsum(news.open_counts)
+        self._begins, self._ends = (ends - news.open_counts).tolist(), ends.tolist()
         self._stable, self._failed = news.stable.tolist(), (streams["status"] != READY).tolist()
-        self._name = str if graph._words is None else graph._words.__getitem__
 
     def __len__(self) -> int:
         return len(self._said)
@@ -125,21 +144,12 @@ class Partials(Sequence[Partial]):
         if isinstance(index, slice):
             return [self[i] for i in range(len(self))[index]]
         if self._failed[index]:
-            return Partial((), (), 0, True)
-        symbols = memoryview(self._said[index][: self._sizes[index]]).cast("i").tolist()
-        index %= len(self._said)
-        symbols += self._open[self._edges[index] : self._edges[index + 1]]
-        if (pieces := self._graph._alphabet.pieces) is None or min(symbols, default=0) >= 0:
-            return Partial(tuple(symbols), tuple(map(self._name, symbols)), self._stable[index], False)
-        words, spelled = [], []
-        for symbol in symbols:
-            if symbol > 0:
-                words.append(symbol)
-                spelled.append("")
-            elif spelled:
-                spelled[-1] += pieces[-1 - symbol]
-        spellings = tuple(text or self._name(word) for word, text in zip(words, spelled, strict=True))
-        return Partial(tuple(words), spellings, self._stable[index], False)
+            return Partial(self._graph, [], 0, True)
+        symbols = self._said[index][: self._sizes[index]] + self._open[self._begins[index] : self._ends[index]]
+        return Partial(self._graph, symbols, self._stable[index], False)
+
+    def __iter__(self) -> Iterator[Partial]:
+        return map(self.__getitem__, range(len(self)))
 
     def __repr__(self) -> str:
         return f"Partials({self[:]})"

@@ -2,6 +2,8 @@
 
 import dataclasses
 import itertools
+import struct
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -70,7 +72,7 @@ class _Tokens(NamedTuple):
 
 
 def _tokens(alphabet: Alphabet, labels: Array, starts: Array, lengths: Array, owners: Array) -> _Tokens:
-    roles, columns = alphabet.roles[labels], alphabet.columns[labels]
+    roles, columns = alphabet.roles.take(labels), alphabet.columns.take(labels)
     places = np.flatnonzero(roles & SILENT == 0)
     separators = np.cumsum(roles & ENDS_WORD != 0)[places]
     roles, columns, starts, owners = roles[places], columns[places], starts[places], owners[places]
@@ -107,25 +109,31 @@ def _own_tokens(tokens: _Tokens, at: Array, owners: Array, paths: int) -> tuple[
     return firsts, lasts
 
 
-def _cut(values: Array | list[object], counts: Array) -> list[tuple[Any, ...]]:
-    items = tuple(values.tolist() if isinstance(values, np.ndarray) else values)
+def _cut(values: Iterable[Any], counts: Array) -> list[tuple[Any, ...]]:
+    items = tuple(values)
     return [items[begin:end] for begin, end in itertools.pairwise([0, *np.cumsum(counts).tolist()])]
+
+
+def _cut_labels(labels: Array, counts: Array) -> list[tuple[int, ...]]:
+    """Straight from int32 to tuples: with one for every frame, a list between them would double the time."""
+    data, offsets = labels.tobytes(), (4 * (np.cumsum(counts) - counts)).tolist()
+    return [struct.unpack_from(f"={count}i", data, at) for count, at in zip(counts.tolist(), offsets, strict=True)]
 
 
 def read(paths: Paths, frames: Array, alphabet: Alphabet, names: dict[int, str] | None) -> list[Reading]:
     """`frames` is where each path ends. An empty path has no words and no labels."""
-    labels, words = np.ascontiguousarray(paths.steps.T[:2])
+    labels, words = paths.steps[:, 0].astype(np.int64), paths.steps[:, 1]
     counts, count = paths.counts, len(paths.counts)
     owners = paths.owners()
     starts, lengths = paths.times(frames)
-    tokens, at = _tokens(alphabet, labels, starts, lengths, owners), np.flatnonzero(words)
+    tokens, at = _tokens(alphabet, labels, starts, lengths, owners), np.flatnonzero(words != 0)
     firsts, lasts = _own_tokens(tokens, at, owners, count)
     # A word without a token sits where its label is, or where the word that took its tokens ends.
     spans = np.stack([starts[at], starts[at]])
     has_tokens = firsts < lasts
     spans[0, has_tokens], spans[1, has_tokens] = tokens.starts[firsts[has_tokens]], tokens.ends[lasts[has_tokens] - 1]
     ids = words[at].tolist()
-    spellings: list[object] = list(map(str if names is None else names.__getitem__, ids))
+    spellings: list[str] = list(map(str if names is None else names.__getitem__, ids))
     if alphabet.pieces is not None:
         spelling = np.flatnonzero(has_tokens)
         for word in spelling[tokens.spelled[firsts[spelling]] >= 0].tolist():
@@ -137,7 +145,7 @@ def read(paths: Paths, frames: Array, alphabet: Alphabet, names: dict[int, str] 
             Reading,
             _cut(ids, word_counts),
             _cut(spellings, word_counts),
-            _cut(list(zip(*spans.tolist(), strict=True)), word_counts),
-            _cut(np.repeat(alphabet.labels[labels], lengths), np.where(counts > 0, frames, 0)),
+            _cut(zip(*spans.tolist(), strict=True), word_counts),
+            _cut_labels(np.repeat(alphabet.labels.take(labels), lengths), np.where(counts > 0, frames, 0)),
         )
     )

@@ -80,9 +80,10 @@ class Searches:
     def start(tables: Tables, first_record: Array, frames: Array, boosts: list[Boost | None]) -> "Searches":
         """Streams before their first frame, with room for about so many frames each."""
         streams = _records(np.repeat(_plain(first_record), len(frames), 0))
-        usual = kernels.load("wfst", tables.arcs.device).USUAL_HISTORY
+        backend = kernels.load("wfst", tables.arcs.device)
+        usual = backend.USUAL_HISTORY
         streams["room"] = np.minimum(frames * FIRST_NODES_A_FRAME, usual).clip(LEAST_ROOM)
-        whole = tables.arcs.new_empty((int(streams["room"].sum()), 4))
+        whole = backend.buffer(tables.arcs, int(streams["room"].sum()), 4)
         streams["history"] = whole.data_ptr() + 16 * (np.cumsum(streams["room"]) - streams["room"])
         stores = [Store(whole, boost) for boost in boosts]
         if any(boosts):
@@ -90,7 +91,7 @@ class Searches:
                 streams[name] += values
         if first_record["lattice_beam"][0] >= 0:
             streams["link_room"] = np.minimum(frames * FIRST_LINKS_A_FRAME, usual).clip(LEAST_ROOM)
-            links = [whole.new_empty((LINK_COLUMNS, room)) for room in streams["link_room"].tolist()]
+            links = [backend.buffer(whole, LINK_COLUMNS, room) for room in streams["link_room"].tolist()]
             streams["links"] = list(map(Tensor.data_ptr, links))
             for store, own in zip(stores, links, strict=True):
                 store.links = own
@@ -170,7 +171,7 @@ class Searches:
             used = stream["nodes"] + stream["tokens"]
             if stream["status"] == HISTORY_FULL and (room := self._enlarged(stream, stream["room"], used, laps_left)):
                 first = (stream["history"] - store.history.data_ptr()) // 16
-                old, store.history = store.history, store.history.new_empty((room, 4))
+                old, store.history = store.history, self._kernels.buffer(store.history, room, 4)
                 store.history[:used] = old[first : first + used]
                 stream["history"], stream["room"] = store.history.data_ptr(), room
             used = stream["link_count"]
@@ -178,7 +179,7 @@ class Searches:
                 room := self._enlarged(stream, stream["link_room"], used, laps_left)
             ):
                 assert store.links is not None
-                old, store.links = store.links, store.links.new_empty((LINK_COLUMNS, room))
+                old, store.links = store.links, self._kernels.buffer(store.links, LINK_COLUMNS, room)
                 store.links[:, :used] = old[:, :used]
                 stream["links"], stream["link_room"] = store.links.data_ptr(), room
             if stream["status"] != READY:

@@ -1,7 +1,7 @@
 """A search that is fed its frames a few at a time."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from torch import Tensor
@@ -31,7 +31,7 @@ class Stream:
     def __init__(self, decoder: "Decoder", started: Searches) -> None:
         self._decoder, self._record, self._fate = decoder, started.streams.tobytes(), ""
         self._store: Store | None = started.stores[0]
-        self._steps, self._symbols = bytearray(), bytearray()
+        self._steps, self._symbols = bytearray(), list[int]()
         """Of the best path's settled part, which has left the device."""
 
     def partial(self) -> Partial:
@@ -48,7 +48,7 @@ class Stream:
 
     def _end(self, fate: str) -> None:
         self._fate, self._store = self._fate or fate, None
-        self._steps, self._symbols = bytearray(), bytearray()
+        self._steps, self._symbols = bytearray(), list[int]()
 
 
 def _gathered(decoder: "Decoder", streams: Sequence[Stream]) -> Searches:
@@ -67,12 +67,11 @@ def _gathered(decoder: "Decoder", streams: Sequence[Stream]) -> Searches:
     return Searches(decoder._graph._tables, records, stores)
 
 
-def _append(buffers: list[bytearray], rows: Array, counts: Array) -> None:
-    """Give each buffer its own of some rows."""
-    data, ends = rows.tobytes(), np.cumsum(counts) * rows[:1].nbytes
-    for buffer, begin, end in zip(buffers, [0, *ends[:-1].tolist()], ends.tolist(), strict=False):
-        if begin < end:
-            buffer += data[begin:end]
+def _append(buffers: list[Any], items: bytes | list[int], counts: Array) -> None:
+    """Give each buffer its own of some items."""
+    some, ends = np.flatnonzero(counts), np.cumsum(counts)
+    for index, begin, end in zip(some.tolist(), (ends - counts)[some].tolist(), ends[some].tolist(), strict=True):
+        buffers[index] += items[begin:end]
 
 
 def advance(decoder: "Decoder", streams: Sequence[Stream], scores: Tensor, lengths: Array) -> Partials:
@@ -83,8 +82,8 @@ def advance(decoder: "Decoder", streams: Sequence[Stream], scores: Tensor, lengt
         best, released = searches.advance(scores, lengths, decoder._habits, finish=False)
         news = partials.follow(best, released, searches.streams, graph._alphabet)
         said = [stream._symbols for stream in streams]
-        _append([stream._steps for stream in streams], news.released_steps, released)
-        _append(said, news.released_symbols, news.released_counts)
+        _append([stream._steps for stream in streams], news.released_steps.tobytes(), 12 * released)
+        _append(said, news.released_symbols.tolist(), news.released_counts)
         data, size = searches.streams.tobytes(), STREAM.itemsize
         for begin, stream in zip(range(0, len(data), size), streams, strict=True):
             stream._record = data[begin : begin + size]

@@ -6,7 +6,7 @@ import numpy as np
 from torch import Tensor
 
 from pathsum.kernels.cpu import wfst_frame as frames
-from pathsum.kernels.cpu.launch import Array, array, kernel, rows_of, spread, step
+from pathsum.kernels.cpu.launch import Array, array, kernel, on_huge_pages, rows_of, spread, step
 from pathsum.kernels.cpu.memory import rows_at
 from pathsum.kernels.cpu.wfst_frame import INF, Scratch
 from pathsum.kernels.cpu.wfst_history import settle_streams
@@ -85,7 +85,7 @@ def _advance(
             break
         tokens = frames.keep(work, stream, history, bounds, arcs, read, made, threshold, best, side)
         if stream.link_room:
-            add_links(work, stream, arcs, columns, row, read, made)
+            add_links(work, stream, read, made)
         stream.offset, stream.width, stream.was_sure = stream.offset + best, width, is_sure
         stream.frame, side = stream.frame + 1, 1 - side
     stream.tokens = tokens
@@ -108,14 +108,19 @@ def _advance_streams(
 
 def _scratch(room: int) -> Scratch:
     """Each buffer has a place to spare, where candidates that do not fit go."""
-    whole = np.empty((10, room + 80), np.int32)[:, : room + 1]
+    whole = np.empty((11, room + 80), np.int32)[:, : room + 1]
     real = whole.view(np.float32)
     nodes, table, bins = np.empty((2, room), np.int32), np.empty(max(4 * room, 256), np.int32), np.empty(BINS, np.int32)
-    return Scratch._make((real[0], *whole[1:6], real[6], *whole[7:10], nodes, table, bins))
+    return Scratch._make((*real[:2], *whole[2:7], real[7], *whole[8:], nodes, table, bins))
 
 
 def _records(streams: Tensor) -> Array:
     return array(streams).view(STREAM).reshape(-1)
+
+
+def buffer(like: Tensor, *shape: int) -> Tensor:
+    """For a history or for links."""
+    return on_huge_pages(like.new_empty(shape))
 
 
 def advance(streams: Tensor, tables: Tables, scores: Tensor, room: int, arcs_a_frame: float) -> None:

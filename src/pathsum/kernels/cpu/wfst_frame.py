@@ -30,6 +30,7 @@ class Scratch(NamedTuple):
     """One thread's buffers: for each candidate, then for each token, then the hash table and a histogram."""
 
     costs: Array
+    scores: Array
     states: Array
     arcs: Array
     sources: Array
@@ -79,9 +80,10 @@ def sum_upward(cost: Any, weight: Any) -> Any:
 
 
 @step
-def _offer(work: Any, made: int, cost: Any, arcs: Array, arc: Any, source: int) -> None:
+def _offer(work: Any, made: int, cost: Any, score: Any, arcs: Array, arc: Any, source: int) -> None:
     at = u(made)
     work.costs[at], work.states[at], work.arcs[at], work.sources[at] = cost, arcs[arc, DESTINATION], arc, source
+    work.scores[at] = score
 
 
 @step
@@ -105,12 +107,13 @@ def read_scores(
             column = columns[u(arcs[arc, LABEL])]
             if only >= 0 and column != only:
                 continue
-            cost = (before + weight_of(arcs, arc, penalty, boosts)) - scale * scores[u(column)]
+            score = scores[u(column)]
+            cost = (before + weight_of(arcs, arc, penalty, boosts)) - scale * score
             if not cost >= best:
                 if not cost > -INF:
                     return 0, -INF
                 best, limit = cost, min(cost + width, limit)
-            _offer(work, min(made, room), cost, arcs, arc, token)
+            _offer(work, min(made, room), cost, score, arcs, arc, token)
             made += cost <= limit
     return made, best
 
@@ -118,7 +121,7 @@ def read_scores(
 @step
 def enter(work: Any, arcs: Array) -> tuple[int, Any]:
     """Frame −1: the one candidate is the start state."""
-    _offer(work, 0, np.float32(0), arcs, len(arcs) - 1, 0)
+    _offer(work, 0, np.float32(0), np.float32(0), arcs, len(arcs) - 1, 0)
     return 1, np.float32(0)
 
 
@@ -166,7 +169,7 @@ def follow_epsilons(
         for arc in range(bounds[u(state + 1)], bounds[u(state + 2)]):
             cost = sum_upward(work.costs[u(source)], weight_of(arcs, u(arc), penalty, boosts))
             best = min(best, cost)
-            _offer(work, min(made, room), cost, arcs, u(arc), source)
+            _offer(work, min(made, room), cost, np.float32(0), arcs, u(arc), source)
             made += cost <= limit
     return made, best
 

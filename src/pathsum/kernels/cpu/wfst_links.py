@@ -7,7 +7,7 @@ import numpy as np
 from pathsum.kernels.cpu.launch import Array, kernel, step
 from pathsum.kernels.cpu.memory import rows_at
 from pathsum.kernels.cpu.wfst_frame import INF, as_bits, as_float, u
-from pathsum.kernels.searches import ALIVE, ARC, GROUP, LABEL, LINK_COLUMNS, RIPE_AFTER, SCORE, SLACK, SOURCE, TARGET
+from pathsum.kernels.searches import ALIVE, ARC, GROUP, LINK_COLUMNS, RIPE_AFTER, SCORE, SLACK, SOURCE, TARGET
 
 
 @step
@@ -17,7 +17,7 @@ def _put(links: Array, at: int, group: int, source: Any, target: Any, arc: Any, 
 
 
 @step
-def add_links(work: Any, stream: Any, arcs: Array, columns: Array, scores: Array, read: int, made: int) -> None:
+def add_links(work: Any, stream: Any, read: int, made: int) -> None:
     """After `keep`. A state that was improved has had its epsilons followed twice, and each is linked once."""
     links, count = rows_at(stream.links, LINK_COLUMNS, stream.link_room), stream.link_count
     beam, group = np.float32(stream.lattice_beam), 2 * stream.frame
@@ -25,24 +25,16 @@ def add_links(work: Any, stream: Any, arcs: Array, columns: Array, scores: Array
         i = u(index)
         if work.slots[i] < 0:
             continue
-        winner = u(work.table[u(work.slots[i])])
-        source, target, arc, slack = (
-            work.sources[i],
-            work.ranks[winner],
-            work.arcs[i],
-            work.costs[i] - work.costs[winner],
-        )
-        if target < 0 or slack > beam:
-            continue
-        if index < read:
-            score = scores[u(columns[u(arcs[u(arc), LABEL])])] if group >= 0 else np.float32(0)
-            _put(links, count, group, source, target, arc, slack, score)
-            count += 1
-            continue
-        leader = work.table[u(work.slots[u(source)])]
-        if i == winner or (leader == source and arc != work.arcs[winner]):
-            _put(links, count, group + 1, work.ranks[u(leader)], target, arc, slack, np.float32(0))
-            count += 1
+        winner, source, arc = u(work.table[u(work.slots[i])]), work.sources[i], work.arcs[i]
+        target, slack = work.ranks[winner], work.costs[i] - work.costs[winner]
+        # Written in any case and counted if wanted, since that is too hard to predict for a branch.
+        is_wanted = (target >= 0) & (slack <= beam)
+        if index >= read:
+            leader = work.table[u(work.slots[u(source)])]
+            is_wanted &= (i == winner) | ((leader == source) & (arc != work.arcs[winner]))
+            source = work.ranks[u(leader)]
+        _put(links, count, group + (index >= read), source, target, arc, slack, work.scores[i])
+        count += is_wanted
     stream.link_count = count
 
 
