@@ -61,7 +61,11 @@ def test_small_graphs_against_brute_force(device, interpreted, tmp_path):
         assert found.lattice.nbest(3) == listed[:3]
         if not expected:
             continue
-        assert (found.words, found.spans, found.bonus) == (listed[0].words, listed[0].spans, listed[0].bonus)
+        assert (found.words, found.spans, found.bonus) == (
+            listed[0].words,
+            listed[0].spans,
+            pytest.approx(listed[0].bonus),
+        )
         assert found.cost == pytest.approx(listed[0].cost, abs=1e-5)
         # The file holds each of those paths once, and no arc that none of them takes.
         written, silence = read_back(found.lattice, tmp_path, 0.5), [[0.0] * COLUMNS] * 4

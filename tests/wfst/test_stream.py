@@ -117,7 +117,7 @@ def test_a_long_stream_holds_level_memory_and_a_precise_cost(native):
     for chunk in [speech] * 20 + [frames("C A", TOKENS).to(native) - 0.3] + [silence] * 100:
         # In the silence two words are open, and never merge.
         (partial,) = decoder.advance([stream], chunk)
-        sizes.add((stream._store.history.numel(), len(stream._steps) if chunk is silence else 0))
+        sizes.add((stream._store.history.numel(), len(stream._log) if chunk is silence else 0))
     assert len(sizes) <= 4
     assert max(sizes)[0] <= 4 << 18
     assert 3990 < partial.stable <= 4000

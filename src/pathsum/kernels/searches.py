@@ -33,6 +33,8 @@ class Tables(NamedTuple):
 
 
 LABEL, WORD, WEIGHT, DESTINATION = range(4)
+SILENT, ENDS_WORD, BEGINS_WORD, SPELLS = 1, 2, 4, 8
+"""A label's roles. A silent one is no part of a word; one that spells gives its token to an unknown word."""
 
 GROUP, SOURCE, TARGET, ARC, SLACK, SCORE = range(LINK_COLUMNS := 6)
 """A link's group is twice its frame, plus 1 if it is an epsilon. It joins two tokens, by their places: both of this
@@ -93,9 +95,15 @@ STREAM = np.dtype(
         ("skipped", "i8"),
         ("repeated", "i8"),
         # The host's notes on the steps that a live stream has released.
+        ("log", "i8"),  # Their address.
+        ("log_room", "i8"),
+        ("logged", "i8"),
+        ("symbols", "i8"),  # The address of their symbols.
+        ("symbol_room", "i8"),
+        ("symbol_count", "i8"),
         ("said", "i8"),  # Words.
         ("is_spelling", "i8"),  # The last of them is unknown, and may go on.
-        ("heard_until", "i8"),  # The frame after the last one that was not silent.
+        ("heard_until", "i8"),  # The frame after the last one that was not silent, or −1 if that was the last step.
     ]
 )
 

@@ -7,10 +7,8 @@ import numpy as np
 import torch
 
 from pathsum import arguments
+from pathsum.kernels.searches import BEGINS_WORD, ENDS_WORD, SILENT, SPELLS
 from pathsum.wfst.arcs import Array
-
-SILENT, ENDS_WORD, BEGINS_WORD, SPELLS = 1, 2, 4, 8
-"""A label's roles. A silent one is no part of a word; one that spells gives its token to an unknown word."""
 
 
 def as_indices(name: str, values: Any, most: int = 2**31) -> Array:

@@ -1,21 +1,15 @@
-"""What live streams have heard so far.
+"""What live streams have heard so far."""
 
-A path's *symbols* are its word ids, with −1 − column for each token of an unknown word.
-"""
-
+import array
 import dataclasses
 import math
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple, overload
-
-import numpy as np
+from typing import overload
 
 from pathsum import arguments
 from pathsum.kernels.searches import READY
-from pathsum.wfst.alphabet import BEGINS_WORD, ENDS_WORD, SILENT, SPELLS, Alphabet
 from pathsum.wfst.arcs import Array
 from pathsum.wfst.graph import Graph
-from pathsum.wfst.paths import Paths
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -45,7 +39,8 @@ class Partial:
     """One stream's best path so far, whatever the final weights say."""
 
     _graph: Graph
-    _symbols: list[int]
+    _symbols: "array.array[int]"
+    """Word ids, with −1 − column for each token of an unknown word."""
     stable: int
     """How many of the words can no longer change."""
     failed: bool
@@ -74,64 +69,20 @@ class Partial:
         return f"Partial({self.text!r}, stable={self.stable}, failed={self.failed})"
 
 
-class News(NamedTuple):
-    """What one call adds to some streams: steps and symbols that are released, and then those that are not."""
-
-    released_steps: Array
-    released_symbols: Array
-    released_counts: Array
-    open_symbols: Array
-    open_counts: Array
-    stable: Array
-    heard_until: Array
-
-
-def _last(values: Array, owners: Array, chosen: Array, otherwise: Array) -> Array:
-    """For each owner, its last chosen value."""
-    places, found = np.flatnonzero(chosen), otherwise.copy()
-    places = places[np.diff(owners[places], append=-1) != 0]
-    found[owners[places]] = values[places]
-    return found
-
-
-def follow(best: Paths, released: Array, streams: Array, alphabet: Alphabet) -> News:
-    """Sort out the paths that `Searches.advance` gave, and bring the records' notes up to date.
-
-    The first step that is not released is settled too, but may yet last longer.
-    """
-    (labels, words), owners, count = np.ascontiguousarray(best.steps.T[:2]), best.owners(), len(streams)
-    beyond = np.arange(len(owners)) - np.repeat(np.cumsum(best.counts) - best.counts + released, best.counts)
-    roles, ends = alphabet.roles.take(labels), np.add(*best.times(streams["frame"]))
-    is_released, is_heard, spells = beyond < 0, roles & SILENT == 0, roles & SPELLS != 0
-    tells = roles & (SPELLS | BEGINS_WORD | ENDS_WORD) != 0
-    stable = streams["said"] + np.bincount(owners[(words != 0) & (beyond <= 0)], minlength=count)
-    stable -= _last(spells, owners, tells & (beyond <= 0), streams["is_spelling"])
-    heard_until = _last(ends, owners, is_heard, streams["heard_until"])
-    streams["said"] += np.bincount(owners[(words != 0) & is_released], minlength=count)
-    streams["is_spelling"] = _last(spells, owners, tells & is_released, streams["is_spelling"])
-    streams["heard_until"] = _last(ends, owners, is_heard & is_released, streams["heard_until"])
-    places = np.sort(np.append(2 * np.flatnonzero(words != 0), 2 * np.flatnonzero(spells) + 1))
-    steps = places >> 1
-    symbols = np.where(places & 1, -1 - alphabet.columns[labels[steps]], words[steps])
-    parts = [
-        (symbols[own], np.bincount(owners[steps[own]], minlength=count))
-        for own in (is_released[steps], ~is_released[steps])
-    ]
-    return News(best.steps.compress(is_released, 0), *parts[0], *parts[1], stable, heard_until)
-
-
 class Partials(Sequence[Partial]):
     """A `Partial` for each stream of a call. Later calls do not change it.
 
     Each is made when it is asked for, so that thousands of streams do not keep Python's garbage collector busy.
     """
 
-    def __init__(self, graph: Graph, streams: Array, said: list[list[int]], news: News) -> None:
-        self._graph, self._streams, self._news, self._said = graph, streams, news, said
-        self._sizes, self._open = list(map(len, said)), news.open_symbols.tolist()
-        ends = np.cumsum(news.open_counts)
-        self._begins, self._ends = (ends - news.open_counts).tolist(), ends.tolist()
-        self._stable, self._failed = news.stable.tolist(), (streams["status"] != READY).tolist()
+    def __init__(
+        self, graph: Graph, streams: Array, said: "list[array.array[int]]", tails: Array, notes: Array
+    ) -> None:
+        """`said` holds each stream's released symbols, to which later calls only add. `follow` gives the rest."""
+        self._graph, self._streams, self._said, self._heard_until = graph, streams, said, notes[2]
+        (self._ends, self._stable), self._sizes = notes[:2].tolist(), streams["symbol_count"].tolist()
+        self._begins, self._failed = [0, *self._ends[:-1]], (streams["status"] != READY).tolist()
+        self._tails = array.array("i", tails[: notes[0].max(initial=0)].tobytes())
 
     def __len__(self) -> int:
         return len(self._said)
@@ -144,8 +95,8 @@ class Partials(Sequence[Partial]):
         if isinstance(index, slice):
             return [self[i] for i in range(len(self))[index]]
         if self._failed[index]:
-            return Partial(self._graph, [], 0, True)
-        symbols = self._said[index][: self._sizes[index]] + self._open[self._begins[index] : self._ends[index]]
+            return Partial(self._graph, self._tails[:0], 0, True)
+        symbols = self._said[index][: self._sizes[index]] + self._tails[self._begins[index] : self._ends[index]]
         return Partial(self._graph, symbols, self._stable[index], False)
 
     def __iter__(self) -> Iterator[Partial]:
@@ -160,7 +111,7 @@ class Partials(Sequence[Partial]):
             raise ValueError("endpoints need a graph that knows its blank: give blank= when making it")
         if arguments.as_amount("frame_seconds", frame_seconds) == 0:
             raise ValueError("frame_seconds is 0, but must be the length of a frame")
-        streams, heard_until = self._streams, self._news.heard_until
+        streams, heard_until = self._streams, self._heard_until
         # Half a frame keeps 25 × 0.02 from falling short of 0.5.
         length, silence = (
             (frames + 0.5) * frame_seconds for frames in (streams["frame"], streams["frame"] - heard_until)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from pathsum import files
-from pathsum.kernels.searches import LABEL
+from pathsum.kernels.searches import LABEL, SILENT
 from pathsum.wfst.alphabet import Alphabet
 from pathsum.wfst.arcs import Layout
 
@@ -76,6 +76,7 @@ def read(file: Any, may_map: bool) -> tuple[Layout, Alphabet, dict[int, str] | N
         is_whole = (
             at == len(data)
             and len(columns) == len(roles) == len(labels) > arcs[:, LABEL].max()
+            and (columns[0], roles[0]) == (-1, SILENT)
             and columns[1:].min(initial=0) >= 0
             and (blank is None or (type(blank) is int and 0 <= blank < 2**30))
             and (alphabet.pieces is None or len(alphabet.pieces) > columns.max())

@@ -18,7 +18,7 @@ from pathsum.kernels.searches import (
     TOO_WIDE,
     Tables,
 )
-from pathsum.wfst.arcs import Array, ranges
+from pathsum.wfst.arcs import Array
 from pathsum.wfst.boosts import Boost
 from pathsum.wfst.paths import Paths
 
@@ -110,27 +110,27 @@ class Searches:
         streams = self.streams
         streams["row"], streams["first"] = np.arange(len(streams)), streams["frame"].clip(0)
         streams["end"], streams["finishing"] = streams["first"] + lengths, finish
-        waiting, released = np.arange(len(streams)), np.zeros(len(streams), np.int64)
-        pieces, owners = [np.empty((0, 3), np.int32)], [waiting[:0]]
+        waiting, (released, totals), pieces = np.arange(len(streams)), np.zeros((2, len(streams)), np.int64), []
         while len(waiting):
             frames_before = streams["frame"][waiting]
             now, steps = self._launch(waiting, scores, habits)
             is_whole = now["path_length"] <= now["path_room"]
             is_done = is_whole & ((now["frame"] == now["end"]) | (now["status"] >= NO_TOKENS))
             counts = np.where(is_done, now["path_length"], now["released"])
-            pieces.append(steps.take(ranges(now["path_end"] - now["path_length"], counts), 0))
-            owners.append(np.repeat(waiting, counts))
+            pieces.append((waiting, steps, now["path_end"] - now["path_length"], counts))
+            totals[waiting] += counts
             released[waiting] += now["released"]
             habits.learn(streams)
             has_ended = finish & is_done & (now["status"] == READY) & (now["link_room"] > 0)
             self._prune_links(waiting[has_ended | ((now["status"] == LINKS_FULL) & (now["frame"] >= 0))], habits)
             waiting = waiting[~is_done]
             self._make_room(waiting, frames_before[~is_done])
-        steps, owner, is_alive = np.concatenate(pieces), np.concatenate(owners), streams["status"] == READY
-        if len(pieces) > 2:
-            order = np.argsort(owner, kind="stable")
-            steps = steps.take(order[is_alive[owner[order]]], 0)
-        return Paths(steps, np.bincount(owner, minlength=len(streams)) * is_alive), released * is_alive
+        is_alive = streams["status"] == READY
+        totals *= is_alive
+        joined, ends = np.empty((totals.sum(), 3), np.int32), np.cumsum(totals) - totals
+        for which, steps, firsts, counts in pieces:
+            kernels.on_host("paths").append_pieces(joined, ends, which, steps, firsts, counts * is_alive[which])
+        return Paths(joined, totals), released * is_alive
 
     def _launch(self, which: Array, scores: Tensor, habits: Habits) -> tuple[Array, Array]:
         """Search and settle some streams. Returns their records, and the rows that hold their paths."""

@@ -9,7 +9,6 @@ import numpy as np
 
 from pathsum import kernels
 from pathsum.kernels import searches
-from pathsum.wfst.alphabet import SPELLS
 from pathsum.wfst.arcs import Array, ranges, weights_of
 from pathsum.wfst.boosts import Boost
 from pathsum.wfst.graph import Graph
@@ -68,7 +67,7 @@ class Trellis(NamedTuple):
     def pieces(self, graph: Graph) -> tuple[list[tuple[int, str | None]], Array]:
         """The distinct pairs of a link's word and the text that it adds to an unknown one, and each link's pair."""
         alphabet = graph._alphabet
-        columns = np.where(alphabet.roles[self.labels] & SPELLS != 0, alphabet.columns[self.labels] + 1, 0)
+        columns = np.where(alphabet.roles[self.labels] & searches.SPELLS != 0, alphabet.columns[self.labels] + 1, 0)
         keys, places = np.unique(self.words.astype(np.int64) << 32 | columns, return_inverse=True)
         texts = (None, *(alphabet.pieces or ()))
         return [(key >> 32, texts[key & 0xFFFFFFFF] if alphabet.pieces else None) for key in keys.tolist()], places
@@ -89,9 +88,8 @@ class Trellis(NamedTuple):
         return links[::-1][ranges(len(links) - np.cumsum(counts), counts)], counts
 
     def paths(self, links: Array, counts: Array, first_frame: int = 0) -> Paths:
-        return Paths(
-            np.stack([self.labels[links], self.words[links], (self.groups[links] >> 1) - first_frame], 1), counts
-        )
+        steps = [self.labels[links], self.words[links], (self.groups[links] >> 1) - first_frame]
+        return Paths(np.stack(steps, 1, dtype=np.int32), counts)
 
 
 @functools.lru_cache(1 << 16)

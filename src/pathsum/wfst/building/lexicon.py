@@ -10,7 +10,8 @@ from pathlib import Path
 import numpy as np
 
 from pathsum import files
-from pathsum.wfst.alphabet import BEGINS_WORD, ENDS_WORD, SILENT, SPELLS, Alphabet
+from pathsum.kernels.searches import BEGINS_WORD, ENDS_WORD, SILENT, SPELLS
+from pathsum.wfst.alphabet import Alphabet
 from pathsum.wfst.arcs import Fst, rows
 from pathsum.wfst.tokens import Tokens, folded
 
