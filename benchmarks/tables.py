@@ -18,6 +18,8 @@ HEADLINES = {
     "Alignment, 1 hour": ("align", "1 hour"),
     "Top-8 of 64 × 128,000": ("topk", "small batch"),
     "Beam step, 128 × 5 × 256,000": ("beam", "large"),
+    "WFST decoding, narrow": ("wfst", "narrow"),
+    "WFST decoding, wide": ("wfst", "wide"),
 }
 
 
