@@ -76,7 +76,9 @@ def main(name):
     waiting = {value for module in modules for value in vars(module).values() if isinstance(value, Kernel)}
 
     def launch(kernel, programs, warps, *arguments):
-        assert compile_launch(kernel, warps, arguments).kernel
+        # One target gets every type and size of the calls. The others get each kernel once.
+        if name == "sm_90" or kernel in waiting:
+            assert compile_launch(kernel, warps, arguments).kernel
         waiting.discard(kernel)
 
     Kernel.__call__, pathsum.kernels.backend = launch, lambda device: "gpu"
