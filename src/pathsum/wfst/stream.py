@@ -92,7 +92,7 @@ def _gathered(decoder: "Decoder", streams: Sequence[Stream]) -> tuple[Searches, 
 def advance(decoder: "Decoder", streams: Sequence[Stream], scores: Tensor, lengths: Array) -> Partials:
     searches, addresses = _gathered(decoder, streams)
     records, alphabet = searches.streams, decoder._graph._alphabet
-    for index in np.flatnonzero(records["frame"] + lengths > MOST_FRAMES):
+    for index in np.flatnonzero(records["frame"] + lengths > MOST_FRAMES).tolist():
         raise ValueError(f"stream {index} would have more than {MOST_FRAMES:,} frames: finish it, and open a new one")
     try:
         best, released = searches.advance(scores, lengths, decoder._habits, finish=False)
