@@ -1,7 +1,7 @@
 """Train a tiny transducer with each loss on a made-up task, on the CPU, in seconds.
 
 Every label sounds for one noisy frame, with silence of random length around it. The model must
-name the labels in order. Run: python examples/train_transducer.py [rnnt] [multiblank] [tdt]
+name the labels in order. Run: python examples/train_transducer.py [rnnt] [multiblank] [tdt] [joint] [pruned]
 """
 
 import sys
@@ -18,6 +18,8 @@ LOSSES = {
     "multiblank": (pathsum.nn.MultiblankRNNTLoss(BIG_BLANKS, sigma=0.05), LABELS + len(BIG_BLANKS) + 1),
     "tdt": (pathsum.nn.TDTLoss(DURATIONS, sigma=0.05), LABELS + 1 + len(DURATIONS)),
 }
+# Two ways to train RNN-T without its B×T×(U+1)×V logits.
+FORMS, RANGE = ("joint", "pruned"), 3
 
 
 def make_batch(size):
@@ -35,12 +37,29 @@ class Transducer(torch.nn.Module):
         super().__init__()
         self.encoder = torch.nn.Conv1d(LABELS, HIDDEN, 9, padding=4)
         self.predictor = torch.nn.Embedding(LABELS + 1, HIDDEN)  # It sees the last label; LABELS is the start.
-        self.output = torch.nn.Linear(HIDDEN, columns)
+        self.joiner = pathsum.nn.JointRNNTLoss(HIDDEN, columns, activation="relu")
+        self.am, self.lm = torch.nn.Linear(HIDDEN, columns), torch.nn.Linear(HIDDEN, columns)  # For pruning.
+
+    def sides(self, sounds, previous):
+        return self.encoder(4 * sounds.mT).mT, self.predictor(previous)
 
     def forward(self, sounds, previous):
         """B×T×N×columns, for B×N previous labels."""
-        encoded = self.encoder(4 * sounds.mT).mT
-        return self.output((encoded[:, :, None] + self.predictor(previous)[:, None]).relu())
+        encoded, predicted = self.sides(sounds, previous)
+        return self.joiner.logits(encoded[:, :, None], predicted[:, None])
+
+    def loss(self, name, sounds, targets, *lengths):
+        previous = torch.nn.functional.pad(targets, (1, 0), value=LABELS)
+        if name in LOSSES:
+            return LOSSES[name][0](self(sounds, previous), targets, *lengths)
+        encoded, predicted = self.sides(sounds, previous)
+        if name == "joint":
+            return self.joiner(encoded, predicted, targets, *lengths)
+        am, lm = self.am(encoded), self.lm(predicted)
+        simple, occupancy = pathsum.simple_rnnt_loss(am, lm, targets, *lengths, return_occupancy=True)
+        ranges = pathsum.prune_ranges(occupancy, *lengths, RANGE)
+        logits = self.joiner.logits(*pathsum.prune(encoded, predicted, ranges))
+        return 0.5 * simple + pathsum.pruned_rnnt_loss(logits, targets, ranges, *lengths)
 
 
 def choose(loss, row):
@@ -66,15 +85,13 @@ def decode(model, loss, sound):
 def train(loss, steps=400):
     """Return the loss at each step, and the share of new utterances that greedy decoding gets right."""
     torch.manual_seed(0)
-    criterion, columns = LOSSES[loss]
-    model = Transducer(columns)
+    model = Transducer(LOSSES["rnnt" if loss in FORMS else loss][1])
     optimiser = torch.optim.Adam(model.parameters(), 0.02)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, steps)
     history = []
     for _ in range(steps):
         sounds, targets, lengths = make_batch(32)
-        logits = model(sounds, torch.nn.functional.pad(targets, (1, 0), value=LABELS))
-        value = criterion(logits, targets, [FRAMES] * len(sounds), lengths)
+        value = model.loss(loss, sounds, targets, [FRAMES] * len(sounds), lengths)
         optimiser.zero_grad()
         value.backward()
         optimiser.step()
@@ -85,8 +102,9 @@ def train(loss, steps=400):
 
 
 if __name__ == "__main__":
-    for name in sys.argv[1:] or LOSSES:
-        if name not in LOSSES:
-            sys.exit(f"no loss {name!r}: choose from {', '.join(LOSSES)}")
+    names = [*LOSSES, *FORMS]
+    for name in sys.argv[1:] or names:
+        if name not in names:
+            sys.exit(f"no loss {name!r}: choose from {', '.join(names)}")
         losses, accuracy = train(name)
         print(f"{name}: the loss fell from {losses[0]:.2f} to {losses[-1]:.2f}; {accuracy:.0%} decoded exactly")

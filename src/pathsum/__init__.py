@@ -5,6 +5,9 @@ from pathsum.align.forced import forced_align
 from pathsum.align.spans import TokenSpan, merge_tokens
 from pathsum.align.transducer import rnnt_align
 from pathsum.losses.ctc import ctc_loss, ctc_occupancy
+from pathsum.losses.joiner import joint_rnnt_loss
+from pathsum.losses.pruned import prune, prune_ranges, pruned_rnnt_loss
+from pathsum.losses.simple import simple_rnnt_loss
 from pathsum.losses.transducer import multiblank_rnnt_loss, rnnt_loss, tdt_loss
 from pathsum.search.beam import Hypothesis, beam_search
 from pathsum.search.logsumexp import logsumexp
@@ -20,13 +23,18 @@ __all__ = [
     "ctc_loss",
     "ctc_occupancy",
     "forced_align",
+    "joint_rnnt_loss",
     "logsumexp",
     "merge_tokens",
     "multiblank_rnnt_loss",
     "nn",
+    "prune",
+    "prune_ranges",
+    "pruned_rnnt_loss",
     "rnnt_align",
     "rnnt_loss",
     "search",
+    "simple_rnnt_loss",
     "tdt_loss",
     "topk",
     "wfst",

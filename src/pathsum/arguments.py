@@ -151,6 +151,12 @@ def lengths_on_host(name: str, values: WholeNumbers, batch: int, frames: int) ->
     return lengths.astype(np.int64)
 
 
+def check_within(*checks: tuple[str, Tensor, int, str]) -> None:
+    """Each is a name, lengths, their bound, and the argument that sets it. All cost one sync."""
+    for (name, _, most, owner), lengths in zip(checks, _fetch(*(check[1] for check in checks)), strict=True):
+        _check_lengths(name, lengths, most, f"{owner} has room for {most}")
+
+
 class Transcripts(NamedTuple):
     """A batch's targets, padded (B×S) or concatenated, with its lengths, as the caller gave them."""
 

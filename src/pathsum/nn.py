@@ -1,5 +1,6 @@
 """The losses as `torch.nn.Module`s."""
 
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,9 +10,10 @@ from torch import Tensor
 from pathsum import arguments
 from pathsum.arguments import WholeNumbers
 from pathsum.losses.ctc import ctc_loss
+from pathsum.losses.joiner import as_joiner, joint_rnnt_loss
 from pathsum.losses.transducer import multiblank_rnnt_loss, rnnt_loss, tdt_loss
 
-__all__ = ["CTCLoss", "MultiblankRNNTLoss", "RNNTLoss", "TDTLoss"]
+__all__ = ["CTCLoss", "JointRNNTLoss", "MultiblankRNNTLoss", "RNNTLoss", "TDTLoss"]
 
 
 class CTCLoss(torch.nn.Module):
@@ -137,3 +139,70 @@ class TDTLoss(_TransducerLoss):
             fastemit_lambda=fastemit_lambda, delay_penalty=delay_penalty, zero_infinity=zero_infinity,
             inplace=inplace, validate=validate,
         )  # fmt: skip
+
+
+class JointRNNTLoss(torch.nn.Module):
+    """A joiner's linear layer with `pathsum.joint_rnnt_loss`, whose keyword options it takes.
+
+    Args:
+        hidden_size: H, the width of the encoder's and the predictor's outputs.
+        vocabulary_size: the tokens with every blank. Any `durations` get their columns beside these.
+        dropout: applies while the module is training.
+
+    >>> joiner = JointRNNTLoss(8, 5)
+    >>> joiner(torch.zeros(1, 4, 8), torch.zeros(1, 3, 8), [[1, 2]], [4], [2]).shape
+    torch.Size([])
+    >>> joiner.logits(torch.zeros(8), torch.zeros(8)).shape
+    torch.Size([5])
+    """
+
+    def __init__(
+        self,
+        hidden_size: int,
+        vocabulary_size: int,
+        blank: int = -1,
+        reduction: str = "mean",
+        *,
+        bias: bool = True,
+        activation: str | None = "tanh",
+        dropout: float = 0.0,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__()
+        arguments.check_reduction(reduction)
+        as_joiner(activation, dropout)
+        inspect.signature(joint_rnnt_loss).bind_partial(**options)
+        self.blank, self.reduction, self.activation, self.dropout, self.options = (
+            blank,
+            reduction,
+            activation,
+            dropout,
+            options,
+        )
+        durations = options.get("durations")
+        columns = vocabulary_size + (0 if durations is None else len(durations))
+        self.linear = torch.nn.Linear(hidden_size, columns, bias, device, dtype)
+
+    def forward(
+        self,
+        encoder_out: Tensor,
+        predictor_out: Tensor,
+        targets: WholeNumbers,
+        logit_lengths: WholeNumbers,
+        target_lengths: WholeNumbers,
+    ) -> Tensor:
+        return joint_rnnt_loss(
+            encoder_out, predictor_out, self.linear.weight, self.linear.bias, targets, logit_lengths, target_lengths,
+            self.blank, self.reduction, activation=self.activation, dropout=self.dropout * self.training,
+            **self.options,
+        )  # fmt: skip
+
+    def logits(self, encoder_out: Tensor, predictor_out: Tensor) -> Tensor:
+        """The plain joiner, for decoding: …×V from two inputs of …×H that broadcast."""
+        hidden = encoder_out + predictor_out
+        if self.activation not in (None, "none"):
+            hidden = getattr(torch, str(self.activation))(hidden)
+        logits: Tensor = self.linear(torch.nn.functional.dropout(hidden, self.dropout, self.training))
+        return logits

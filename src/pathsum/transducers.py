@@ -11,6 +11,7 @@ from pathsum.kernels.steps import Transducer
 
 LONGEST_DURATION = 64
 MOST_DURATIONS = 16
+MOST_LISTED = 2**31 - 2**16
 
 
 def as_durations(name: str, values: Sequence[int] | Tensor, least: int) -> tuple[int, ...]:
@@ -25,6 +26,26 @@ def as_durations(name: str, values: Sequence[int] | Tensor, least: int) -> tuple
     if len(durations) > MOST_DURATIONS:
         raise ValueError(f"{name} has {len(durations)} entries, but may have at most {MOST_DURATIONS}")
     return durations
+
+
+def check_pair(names: tuple[str, str], by_frame: Tensor, by_position: Tensor, last: str | None) -> None:
+    """Two inputs of a joiner. If their last axis has a name, they must agree in it."""
+    arguments.check_scores(names[0], by_frame, (3,), f"B×T×{last or 'H'}")
+    arguments.check_scores(names[1], by_position, (3,), f"B×(U+1)×{last or 'H'}")
+    (batch, _, size), (others, nodes, other_size) = by_frame.shape, by_position.shape
+    if batch != others or nodes == 0 or (last and size != other_size):
+        shape = f"{batch}×(U+1)×{size if last else 'H'}"
+        raise ValueError(f"{names[1]} must be {shape}, with U+1 at least 1, but has shape {tuple(by_position.shape)}")
+    if by_frame.device != by_position.device:
+        raise ValueError(f"{names[1]} is on {by_position.device}, but {names[0]} is on {by_frame.device}")
+
+
+def lattice_like(by_frame: Tensor, nodes: int, columns: int) -> Tensor:
+    """A stand-in for logits that never exist: their shape, type and device, in one element. `by_frame` is B×T×…."""
+    batch, frames = by_frame.shape[:2]
+    if batch * frames * nodes > MOST_LISTED:
+        raise ValueError(f"the batch has {batch}×{frames}×{nodes} nodes, but may have at most 2**31 − 2**16")
+    return by_frame.new_empty(()).expand(batch, frames, nodes, columns)
 
 
 def pose(
@@ -53,11 +74,15 @@ def pose(
     return scores, given.on(scores.device, arguments.may_sync(scores, validate)), Transducer(blank, *model[1:])
 
 
+def explain(logits: Tensor, transcripts: Ready, scales: Tensor, model: Transducer) -> None:
+    _, max_frames, nodes, columns = logits.shape
+    blanks = range(model.blank - len(model.big_blanks), model.blank + 1)
+    transcripts.explain(scales, max_frames, columns - len(model.durations), blanks, nodes - 1)
+
+
 def weigh(logits: Tensor, transcripts: Ready, state: TransducerState, model: Transducer, share: float) -> None:
     """Check the transcripts if that is due, and fill the state's arcs with weights."""
     stages = kernels.load("transducer", logits.device)
     stages.prepare(logits, *transcripts[:3], state, model, share)
-    _, max_frames, nodes, columns = logits.shape
-    blanks = range(model.blank - len(model.big_blanks), model.blank + 1)
-    transcripts.explain(state.scales, max_frames, columns - len(model.durations), blanks, nodes - 1)
+    explain(logits, transcripts, state.scales, model)
     stages.weigh(logits, transcripts.targets, state, model)

@@ -13,6 +13,7 @@ import pathsum
 from pathsum.kernels import gpu
 from pathsum.kernels.gpu.launch import Kernel
 from pathsum.kernels.searches import STREAM
+from pathsum.kernels.steps import RELU, TANH, Joiner
 
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),
@@ -55,6 +56,24 @@ def loss_calls():
             variant(*call, [0, 1, 3] if from_logits else [4], validate=False).backward()
 
 
+def joiner_calls():
+    encoder, predictor, weight = (torch.zeros(*shape, 64, requires_grad=True) for shape in [(1, 2), (1, 2), (8,)])
+    stages, listed = pathsum.kernels.load("joiner", torch.device("cuda")), torch.zeros(4, dtype=torch.int32)
+    for dtype, joiner in [(torch.bfloat16, Joiner(TANH, 0.1)), (torch.float64, Joiner(RELU, 0.0))]:
+        inputs = (
+            encoder.to(dtype),
+            predictor.to(dtype),
+            listed,
+            torch.zeros(2, dtype=torch.long),
+            joiner,
+            weight.to(dtype),
+        )
+        stages.hidden_rows(*inputs)
+        stages.add_gradients(*inputs, listed, 0, *[encoder.to(torch.promote_types(dtype, torch.float32))] * 2)
+    pathsum.losses.pair_sums.operator(encoder, predictor)[0].sum().backward()
+    pathsum.pruned_rnnt_loss(encoder[:, None], [[1]], [[[0, 1]]], [1], [1], validate=False).backward()
+
+
 def search_calls():
     for dtype, columns, largest in [(torch.float32, 20, True), (torch.int8, 1000, False), (torch.bfloat16, 9001, True)]:
         pathsum.topk(torch.zeros(2, columns, dtype=dtype), 8, largest=largest)
@@ -84,6 +103,7 @@ def main(name):
     Kernel.__call__, pathsum.kernels.backend = launch, lambda device: "gpu"
     pretend_card(name)
     loss_calls()
+    joiner_calls()
     search_calls()
     decoding_calls()
     assert not waiting, f"no call launches {[kernel.jit.__name__ for kernel in waiting]}"

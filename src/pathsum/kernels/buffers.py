@@ -86,6 +86,23 @@ class TransducerState(NamedTuple):
             logits.new_empty((batch, (nodes + SKEW - 1) // SKEW, frames + SKEW, steps, SKEW), dtype=arc_dtype or real),
         )
 
+    def arcs_by_node(self) -> Tensor:
+        """B×T×(U+1)×steps."""
+        (batch, cells, height, steps, _), (_, frames, nodes, _) = self.arcs.shape, self.norms.shape
+        row = steps * SKEW
+        shape, strides = (batch, frames, cells, SKEW, steps), (cells * height * row, row, height * row, row + 1, SKEW)
+        return self.arcs.as_strided(shape, strides).flatten(2, 3)[:, :, :nodes]
+
+    def live_nodes(self) -> Tensor:
+        """B×T×(U+1): which are not padding."""
+        frames, positions = (torch.arange(size, device=self.sizes.device) for size in self.norms.shape[1:3])
+        return (frames[:, None] < self.sizes[:, None, :1]) & (positions <= self.sizes[:, None, 1:])
+
+
+def as_listed(rows: Tensor) -> Tensor:
+    """N×V rows as the logits that go with a list of nodes: the int32 (b·T + t)·(U+1) + u of each row, or −1."""
+    return rows.as_strided((1, 1, *rows.shape), (0, 0, *rows.stride()))
+
 
 class BestPaths(NamedTuple):
     """The best CTC path of each utterance. Padding holds −1, and a score of 0."""

@@ -7,6 +7,9 @@ SKEW = 16
 """Node (t, u) is stored in cell u // SKEW, row t + u % SKEW, lane u % SKEW. A row of a cell is then a
 piece of an anti-diagonal: nodes that the recursion handles at once lie side by side."""
 
+NO_ARC = -(2.0**127)
+"""The weight of an arc that does not exist, and the exponent of a probability of 0."""
+
 
 class Step(NamedTuple):
     """The arc (t, u) → (t + frames, u + labels), and the columns of its row that weigh it."""
@@ -42,3 +45,25 @@ class Transducer(NamedTuple):
     @property
     def steps(self) -> tuple[Step, ...]:
         return steps_of(self.big_blanks, self.durations)
+
+
+ACTIVATIONS = ("none", "tanh", "relu", "sigmoid")
+NO_ACTIVATION, TANH, RELU, SIGMOID = range(4)
+HIDDEN_MULTIPLE = 64
+"""A joiner's kernels take a hidden size that is a multiple of this."""
+DROPOUT_BITS = 24
+
+
+class Joiner(NamedTuple):
+    """What comes between the sum of two outputs and the linear layer.
+
+    Dropout keeps an element by a hash of the seed, its node and its column, so any chunk can replay it.
+    """
+
+    activation: int
+    dropout: float
+
+    @property
+    def dropping(self) -> tuple[int, float]:
+        """A hash below the first is dropped; the second scales the rest."""
+        return round(self.dropout * 2**DROPOUT_BITS), 1 / (1 - self.dropout) if self.dropout < 1 else 0.0

@@ -82,6 +82,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None
     derivatives.save_state(ctx, inputs[:1], output[1:], ctx.options.keep)
 
 
+@derivatives.unless_unused
 def _operator_backward(ctx: Any, incoming: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
     scores, *state = derivatives.saved_state(ctx)
     return gradient_operator(scores, incoming, state, ctx.options.from_logits, ctx.options.batch_first), *[None] * 9

@@ -1,6 +1,6 @@
 """What the losses' operators share in autograd."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -21,6 +21,15 @@ def saved_state(ctx: Any) -> Sequence[Tensor]:
     return saved
 
 
-def refuse_second(ctx: Any, incoming: Tensor) -> None:
+def unless_unused(backward: Callable[..., tuple[Tensor | None, ...]]) -> Callable[..., tuple[Tensor | None, ...]]:
+    """Decorator for an operator's backward pass. A loss that nothing depends on gets None for its gradient."""
+
+    def guarded(ctx: Any, incoming: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:
+        return (None,) * len(ctx.needs_input_grad) if incoming is None else backward(ctx, incoming)
+
+    return guarded
+
+
+def refuse_second(ctx: Any, *incoming: Tensor) -> None:
     """The backward pass of a gradient operator."""
     raise RuntimeError("pathsum's losses have no second derivative: their gradients cannot be differentiated")

@@ -14,18 +14,28 @@ from pathsum.losses.transducer_autograd import Options
 from pathsum.transducers import as_durations
 
 
-def _loss(
-    logits: Tensor, transcripts: tuple[WholeNumbers, WholeNumbers, WholeNumbers], variant: Transducer, reduction: str,
-    clamp: float, fastemit_lambda: float, delay_penalty: float, zero_infinity: bool, inplace: bool, validate: bool,
-) -> Tensor:  # fmt: skip
-    arguments.check_reduction(reduction)
-    model = Transducer(
+def with_options(variant: Transducer, clamp: float, fastemit_lambda: float, delay_penalty: float) -> Transducer:
+    return Transducer(
         *variant[:4],
         as_amount("sigma", variant.sigma, -math.inf),
         as_amount("delay_penalty", delay_penalty),
         as_amount("fastemit_lambda", fastemit_lambda),
         float(clamp) if clamp != math.inf and as_amount("clamp", clamp, -math.inf) > 0 else math.inf,
     )
+
+
+def tdt_durations(durations: Sequence[int]) -> tuple[int, ...]:
+    if not any(found := as_durations("durations", durations, 0)):
+        raise ValueError(f"durations is {list(found)}, but one must be above 0, or no path could end")
+    return found
+
+
+def _loss(
+    logits: Tensor, transcripts: tuple[WholeNumbers, WholeNumbers, WholeNumbers], variant: Transducer, reduction: str,
+    clamp: float, fastemit_lambda: float, delay_penalty: float, zero_infinity: bool, inplace: bool, validate: bool,
+) -> Tensor:  # fmt: skip
+    arguments.check_reduction(reduction)
+    model = with_options(variant, clamp, fastemit_lambda, delay_penalty)
     scores, ready, model = transducers.pose(logits, *transcripts, model, validate)
     options = Options(reduction, bool(zero_infinity), torch.is_grad_enabled() and logits.requires_grad)
     return kernels.back_home(transducer_autograd.loss(scores, ready, model, options, inplace), logits)
@@ -139,9 +149,7 @@ def tdt_loss(
     >>> tdt_loss(torch.zeros(1, 1, 2, 4), [[0]], [1], [1], [0, 1]).exp()  # two arcs of 1/4 each
     tensor(16.)
     """
-    variant = Transducer(blank, (), as_durations("durations", durations, 0), sigma=sigma)
-    if not any(variant.durations):
-        raise ValueError(f"durations is {list(variant.durations)}, but one must be above 0, or no path could end")
+    variant = Transducer(blank, (), tdt_durations(durations), sigma=sigma)
     return _loss(
         logits, (targets, logit_lengths, target_lengths), variant,
         reduction, clamp, fastemit_lambda, delay_penalty, zero_infinity, inplace, validate,

@@ -20,8 +20,21 @@ class Options(NamedTuple):
     keep: bool
     """Whether to find occupancies."""
 
+    def share(self, batch: int) -> float:
+        return 1 / max(batch, 1) if self.reduction == "mean" else 1.0
 
-def _model(blank: int, big_blanks: Sequence[int], durations: Sequence[int], *amounts: Any) -> Transducer:
+    def reduced_loss(self, state: TransducerState, model: Transducer) -> Tensor:
+        """From a state whose arcs are weighed."""
+        stages = kernels.load("transducer", state.arcs.device)
+        losses: Tensor = stages.sum_paths(state, model.steps, 1 + model.fastemit, self.zero_infinity, self.keep)
+        return losses if self.reduction == "none" else losses.sum()
+
+    def fake_outputs(self, lattice: Tensor, steps: int) -> tuple[Tensor, ...]:
+        state = TransducerState.allocate(lattice, steps)
+        return state.scales.new_empty(state.scales.shape if self.reduction == "none" else ()), *state
+
+
+def model_of(blank: int, big_blanks: Sequence[int], durations: Sequence[int], *amounts: Any) -> Transducer:
     """An operator's lists, as the tuples that tables are cached by."""
     return Transducer(blank, tuple(big_blanks), tuple(durations), *amounts)
 
@@ -32,12 +45,8 @@ def _forward(
     state = TransducerState.allocate(logits, len(model.steps))
     if define_padding:
         torch._foreach_zero_(list(state))
-    transducers.weigh(
-        logits, transcripts, state, model, 1 / max(len(logits), 1) if options.reduction == "mean" else 1.0
-    )
-    stages = kernels.load("transducer", logits.device)
-    losses = stages.sum_paths(state, model.steps, 1 + model.fastemit, options.zero_infinity, options.keep)
-    return losses if options.reduction == "none" else losses.sum(), state
+    transducers.weigh(logits, transcripts, state, model, options.share(len(logits)))
+    return options.reduced_loss(state, model), state
 
 
 def _gradient(logits: Tensor, result: Tensor, incoming: Tensor, saved: Sequence[Tensor], model: Transducer) -> Tensor:
@@ -54,7 +63,7 @@ def forward_operator(
     sigma: float, delay_penalty: float, fastemit: float, clamp: float,
     reduction: str, zero_infinity: bool, keep: bool,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
-    model = _model(blank, big_blanks, durations, softmax, sigma, delay_penalty, fastemit, clamp)
+    model = model_of(blank, big_blanks, durations, softmax, sigma, delay_penalty, fastemit, clamp)
     options = Options(reduction, zero_infinity, keep)
     loss, state = _forward(logits, Ready.packed(targets, frames, labels), model, options, True)
     return loss, *state
@@ -62,8 +71,7 @@ def forward_operator(
 
 @forward_operator.register_fake
 def _(logits: Tensor, targets: Tensor, frames: Tensor, labels: Tensor, *settings: Any) -> tuple[Tensor, ...]:
-    state = TransducerState.allocate(logits, len(_model(*settings[:-3]).steps))
-    return state.scales.new_empty(frames.shape if Options(*settings[-3:]).reduction == "none" else ()), *state
+    return Options(*settings[-3:]).fake_outputs(logits, len(model_of(*settings[:-3]).steps))
 
 
 @torch.library.custom_op("pathsum::transducer_gradient", mutates_args=())
@@ -72,7 +80,7 @@ def gradient_operator(
     blank: int, big_blanks: Sequence[int], durations: Sequence[int], softmax: bool,
     sigma: float, delay_penalty: float, fastemit: float, clamp: float,
 ) -> Tensor:  # fmt: skip
-    model = _model(blank, big_blanks, durations, softmax, sigma, delay_penalty, fastemit, clamp)
+    model = model_of(blank, big_blanks, durations, softmax, sigma, delay_penalty, fastemit, clamp)
     return _gradient(logits, gradient_like(logits), incoming, [part.contiguous() for part in saved], model)
 
 
@@ -86,6 +94,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None
     derivatives.save_state(ctx, inputs[:2], output[1:], Options(*inputs[-3:]).keep)
 
 
+@derivatives.unless_unused
 def _operator_backward(ctx: Any, incoming: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
     logits, *saved = derivatives.saved_state(ctx)
     return gradient_operator(logits, incoming, saved, *ctx.model), *[None] * 14

@@ -11,8 +11,9 @@ from pathsum.kernels.cpu.launch import Array, step
 from pathsum.kernels.cpu.powers import exp2_near_one, exp2_whole, exponent_of, nearest
 from pathsum.kernels.cpu.rows import INF, LN_2, NAN
 from pathsum.kernels.cpu.simd import WIDTH, Lanes, fma, maximum, minimum, shift_down, shift_up, splat, where
+from pathsum.kernels.steps import NO_ARC
 
-ZERO = -(2.0**127)
+ZERO = NO_ARC
 
 Scaled = tuple[Lanes, Lanes]
 

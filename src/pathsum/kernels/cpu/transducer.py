@@ -38,10 +38,24 @@ def _columns(logits: Tensor, targets: Tensor, model: Transducer) -> tuple[int, i
     return logits.shape[3] - count, count, whole_numbers(targets), _table(model.steps), model.blank, model.softmax
 
 
-def weigh(logits: Tensor, targets: Tensor, state: TransducerState, model: Transducer) -> None:
-    """Fill a prepared state's norms, and its arcs with weights."""
+def _rows(logits: Tensor, listed: Tensor | None) -> tuple[Array, tuple[int, ...]]:
+    """Listed rows do not move with the utterance or the frame, even if they had to be copied."""
+    memory, strides = rows_of(logits)
+    return memory, strides if listed is None else (0, 0, strides[2])
+
+
+def _work(logits: Tensor, listed: Tensor | None) -> tuple[int, int, Array]:
+    if listed is None:
+        return logits.shape[0] * logits.shape[1], logits.numel(), np.empty(0, np.int32)
+    return len(listed), logits.numel(), array(listed)
+
+
+def weigh(
+    logits: Tensor, targets: Tensor, state: TransducerState, model: Transducer, listed: Tensor | None = None
+) -> None:
+    """Fill a prepared state's norms, and its arcs with weights: all of them, or those of the `listed` nodes."""
     spread(
-        weights_kernel, logits.shape[0] * logits.shape[1], logits.numel(), *rows_of(logits),
+        weights_kernel, *_work(logits, listed), *_rows(logits, listed),
         *_columns(logits, targets, model), model.sigma, model.delay_penalty, *map(array, map(on_huge_pages, state)),
     )  # fmt: skip
 
@@ -77,17 +91,18 @@ def best_path(state: TransducerState, steps: tuple[Step, ...], width: int) -> Te
 
 
 def gradient(
-    logits: Tensor, result: Tensor, incoming: Tensor, targets: Tensor, state: TransducerState, model: Transducer
-) -> None:
+    logits: Tensor, result: Tensor, incoming: Tensor, targets: Tensor, state: TransducerState, model: Transducer,
+    listed: Tensor | None = None,
+) -> None:  # fmt: skip
     """Write the gradient into `result`, which may be the logits."""
     if result.stride(-1) != 1 and result.shape[-1] != 1:
         packed = logits.contiguous()
-        gradient(packed, packed, incoming, targets, state, model)
+        gradient(packed, packed, incoming, targets, state, model, listed)
         result.copy_(packed)
         return
     spread(
-        gradient_kernel, logits.shape[0] * logits.shape[1], logits.numel(),
-        *rows_of(logits), *rows_of(result if result is logits else on_huge_pages(result)),
+        gradient_kernel, *_work(logits, listed),
+        *_rows(logits, listed), *_rows(result if result is logits else on_huge_pages(result), listed),
         *_columns(logits, targets, model), model.fastemit, model.clamp, negligible_occupancy(logits),
         array(incoming.contiguous()), *map(array, state),
     )  # fmt: skip

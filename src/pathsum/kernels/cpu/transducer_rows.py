@@ -28,22 +28,36 @@ def sizes_kernel(
         scales[b] = NAN if bad else share
 
 
+@step
+def _own_nodes(row: int, listed: Array, norms: Array) -> tuple[int, int, int, int, int]:
+    """The utterance, the frame and the range of positions of a frame's nodes, or of one listed node.
+
+    Last comes what to add to a position for its row. A row that is no node gets a frame past the end.
+    """
+    if not len(listed):
+        return row // norms.shape[1], row % norms.shape[1], 0, norms.shape[2], 0
+    if listed[row] < 0:
+        return 0, norms.shape[1], 0, 1, row
+    frame, u = divmod(listed[row], norms.shape[2])
+    return frame // norms.shape[1], frame % norms.shape[1], u, u + 1, row - u
+
+
 @kernel
 def weights_kernel(
-    begin: int, end: int, logits: Array, strides: tuple[int, int, int], vocabulary: int, durations: int,
+    begin: int, end: int, listed: Array, logits: Array, strides: tuple[int, int, int], vocabulary: int, durations: int,
     targets: Array, table: Array, blank: int, softmax: bool, sigma: float, delay_penalty: float,
     sizes: Array, scales: Array, norms: Array, arcs: Array,
 ) -> None:  # fmt: skip
-    """Weigh, in base 2, the arcs that leave a range of the B·T frames.
+    """Weigh, in base 2, the arcs that leave a range of the B·T frames, or of the listed nodes.
 
     An arc that does not exist weighs ZERO. NaN goes no further than the utterance's scale.
     """
     for row in range(begin, end):
-        b, t = divmod(row, norms.shape[1])
+        b, t, first, last, shift = _own_nodes(row, listed, norms)
         frames, labels = sizes[b, 0], sizes[b, 1]
         delay = delay_penalty * ((frames - 1) / 2 - t)
-        for u in range(labels + 1 if t < frames else 0):
-            at = b * strides[0] + t * strides[1] + u * strides[2]
+        for u in range(first, min(last, labels + 1) if t < frames else 0):
+            at = b * strides[0] + t * strides[1] + (u + shift) * strides[2]
             peak, log_total = normalisers(logits, at, vocabulary) if softmax else (0.0, 0.0)
             norms[b, t, u, 0], norms[b, t, u, 1] = peak, log_total
             length_peak, length_total = normalisers(logits, at + vocabulary, durations) if durations else (0.0, 0.0)
@@ -87,12 +101,13 @@ def _write_row(
 
 @kernel
 def gradient_kernel(
-    begin: int, end: int, logits: Array, strides: tuple[int, int, int], out: Array, out_strides: tuple[int, int, int],
+    begin: int, end: int, listed: Array,
+    logits: Array, strides: tuple[int, int, int], out: Array, out_strides: tuple[int, int, int],
     vocabulary: int, durations: int, targets: Array, table: Array, blank: int, softmax: bool,
     fastemit: float, clamp: float, negligible: float, incoming: Array,
     sizes: Array, scales: Array, norms: Array, arcs: Array,
 ) -> None:  # fmt: skip
-    """Write the gradient of a range of the B·T frames, each element once, after its only read.
+    """Write the gradient of a range of the B·T frames, or of the listed nodes: each element once, after its only read.
 
     So `out` may be the logits. A node of negligible occupancy is not read: its softmax counts as 0.
     """
@@ -100,11 +115,11 @@ def gradient_kernel(
     mass = np.zeros(columns + WIDTH, norms.dtype)
     zeros = splat(0.0, mass)
     for row in range(begin, end):
-        b, t = divmod(row, norms.shape[1])
+        b, t, first, last, shift = _own_nodes(row, listed, norms)
         labels, factor = sizes[b, 1], scales[b] * incoming[b]
-        for u in range(norms.shape[2]):
-            at = b * strides[0] + t * strides[1] + u * strides[2]
-            place = b * out_strides[0] + t * out_strides[1] + u * out_strides[2]
+        for u in range(first, last):
+            at = b * strides[0] + t * strides[1] + (u + shift) * strides[2]
+            place = b * out_strides[0] + t * out_strides[1] + (u + shift) * out_strides[2]
             if t >= sizes[b, 0] or u > labels or scales[b] == 0:
                 fill(out, place, columns, zeros)
                 continue

@@ -9,8 +9,9 @@ import triton
 import triton.language as tl
 
 from pathsum.kernels.gpu.rows import INF, LN_2
+from pathsum.kernels.steps import NO_ARC
 
-ZERO = tl.constexpr(-(2.0**127))
+ZERO = tl.constexpr(NO_ARC)
 
 Scaled = tuple[tl.tensor, tl.tensor]
 

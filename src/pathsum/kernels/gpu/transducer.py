@@ -47,8 +47,9 @@ def _area(arcs: Tensor) -> int:
 
 
 def _problem(logits: Tensor, targets: Tensor, state: TransducerState, model: Transducer) -> tuple[int, ...]:
-    _, max_frames, nodes, columns = logits.shape
-    return max_frames, nodes, _area(state.arcs), targets.shape[1], columns - len(model.durations), model.blank
+    _, max_frames, nodes, _ = state.norms.shape
+    vocabulary = logits.shape[3] - len(model.durations)
+    return logits.shape[2], max_frames, nodes, _area(state.arcs), targets.shape[1], vocabulary, model.blank
 
 
 def prepare(
@@ -64,15 +65,19 @@ def prepare(
     )  # fmt: skip
 
 
-def weigh(logits: Tensor, targets: Tensor, state: TransducerState, model: Transducer) -> None:
-    """Fill a prepared state's norms, and its arcs with weights."""
+def weigh(
+    logits: Tensor, targets: Tensor, state: TransducerState, model: Transducer, listed: Tensor | None = None
+) -> None:
+    """Fill a prepared state's norms, and its arcs with weights: all of them, or those of the `listed` nodes."""
     batch, max_frames, nodes, columns = logits.shape
     vocabulary = columns - len(model.durations)
     rows, block, warps = weights_tile(vocabulary if model.softmax else 0)
     weights_kernel(
-        batch * max_frames * ceil_div(nodes, rows), warps, logits, targets, *state, *logits.stride(),
+        batch * max_frames * ceil_div(nodes, rows), warps, logits, targets, *state,
+        state.sizes if listed is None else listed, *logits.stride(),
         *_problem(logits, targets, state, model), model.sigma, model.delay_penalty,
-        _table(model.steps), len(model.durations), model.softmax, row_alignment(vocabulary, logits), rows, block,
+        _table(model.steps), len(model.durations), model.softmax, listed is not None,
+        row_alignment(vocabulary, logits), rows, block,
     )  # fmt: skip
 
 
@@ -121,16 +126,18 @@ def best_path(state: TransducerState, steps: tuple[Step, ...], width: int) -> Te
 
 
 def gradient(
-    logits: Tensor, result: Tensor, incoming: Tensor, targets: Tensor, state: TransducerState, model: Transducer
-) -> None:
+    logits: Tensor, result: Tensor, incoming: Tensor, targets: Tensor, state: TransducerState, model: Transducer,
+    listed: Tensor | None = None,
+) -> None:  # fmt: skip
     """Write the gradient into `result`, which may be the logits."""
     batch, max_frames, nodes, columns = logits.shape
     vocabulary = columns - len(model.durations)
     rows, block, warps = gradient_tile(vocabulary, logits.element_size())
     gradient_kernel(
         batch * max_frames * ceil_div(nodes, rows), warps, logits, result, incoming, targets, *state,
+        state.sizes if listed is None else listed,
         *logits.stride(), *result.stride(), incoming.stride(0), *_problem(logits, targets, state, model),
         model.fastemit, model.clamp, negligible_occupancy(logits),
-        _table(model.steps), len(model.durations), model.softmax, row_alignment(vocabulary, logits, result),
-        rows, block,
+        _table(model.steps), len(model.durations), model.softmax, listed is not None,
+        row_alignment(vocabulary, logits, result), rows, block,
     )  # fmt: skip

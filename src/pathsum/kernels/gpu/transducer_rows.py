@@ -31,12 +31,31 @@ def sizes_kernel(
 
 
 @triton.jit
-def _own_nodes(max_frames: tl.tensor, nodes: tl.tensor, ROWS: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """This program's utterance, its frame, and the first of its ROWS positions in the target."""
-    blocks = tl.cdiv(nodes, ROWS).to(tl.uint32)
-    row = tl.program_id(0).to(tl.uint32) // blocks
-    first = (tl.program_id(0).to(tl.uint32) - row * blocks).to(tl.int32) * ROWS
-    return (row // max_frames.to(tl.uint32)).to(tl.int64), (row % max_frames.to(tl.uint32)).to(tl.int32), first
+def _own_nodes(
+    listed: tl.tensor,
+    count: tl.tensor,
+    max_frames: tl.tensor,
+    nodes: tl.tensor,
+    ROWS: tl.constexpr,
+    LISTED: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """The utterance, frame and position of this program's ROWS nodes, their rows, and the first of those.
+
+    They are nodes of one frame, or those that `listed` names. A row that is no node gets a frame past the end.
+    """
+    if LISTED:
+        first = tl.program_id(0) * ROWS
+        slot = first + tl.arange(0, ROWS)
+        node = tl.load(listed + slot, slot < count, -1)
+        frame = tl.maximum(node, 0) // nodes
+        t = tl.where(node < 0, max_frames, frame % max_frames)
+        return (frame // max_frames).to(tl.int64), t, tl.maximum(node, 0) - frame * nodes, slot, first
+    else:
+        blocks = tl.cdiv(nodes, ROWS).to(tl.uint32)
+        row = tl.program_id(0).to(tl.uint32) // blocks
+        first = (tl.program_id(0).to(tl.uint32) - row * blocks).to(tl.int32) * ROWS
+        u, t = first + tl.arange(0, ROWS), (row % max_frames.to(tl.uint32)).to(tl.int32)
+        return (row // max_frames.to(tl.uint32)).to(tl.int64), t, u, u, first
 
 
 @triton.jit
@@ -47,24 +66,25 @@ def _pick(pointers: tl.tensor, live: tl.tensor, peak: tl.tensor, log_total: tl.t
 @Kernel
 def weights_kernel(
     logits: tl.tensor, targets: tl.tensor, sizes: tl.tensor, scales: tl.tensor, norms: tl.tensor, arcs: tl.tensor,
-    stride_b: tl.int64, stride_t: tl.int64, stride_u: tl.int64, stride_v: tl.int64,
+    listed: tl.tensor, stride_b: tl.int64, stride_t: tl.int64, stride_u: tl.int64, stride_v: tl.int64,
+    count: tl.int32,
     max_frames: tl.int32, nodes: tl.int32, area: tl.int64, width: tl.int32, vocabulary: tl.int32, blank: tl.int32,
     sigma: tl.float64, delay_penalty: tl.float64,
-    TABLE: tl.constexpr, DURATIONS: tl.constexpr, SOFTMAX: tl.constexpr,
+    TABLE: tl.constexpr, DURATIONS: tl.constexpr, SOFTMAX: tl.constexpr, LISTED: tl.constexpr,
     ALIGN: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program owns ROWS nodes of one frame: it reads their logits once and weighs their arcs in base 2.
+    """A program owns ROWS nodes: it reads their logits once and weighs their arcs in base 2.
 
     An arc that does not exist weighs ZERO. NaN goes no further than the utterance's scale.
     """
     REAL: tl.constexpr = norms.dtype.element_ty
-    b, t, first = _own_nodes(max_frames, nodes, ROWS)
+    b, t, u, slot, first = _own_nodes(listed, count, max_frames, nodes, ROWS, LISTED)
     frames, labels = tl.load(sizes + 2 * b), tl.load(sizes + 2 * b + 1)
-    if (t < frames) & (first <= labels):
-        u = first + tl.arange(0, ROWS)
-        live = u <= labels
-        token = tl.load(targets + b * width + u, u < labels, 0)
-        starts = logits + b * stride_b + t.to(tl.int64) * stride_t + u.to(tl.int64) * stride_u
+    has_work = first < count if LISTED else (t < frames) & (first <= labels)
+    if has_work:
+        live = (t < frames) & (u <= labels)
+        token = tl.load(targets + b * width + u, live & (u < labels), 0)
+        starts = logits + b * stride_b + t.to(tl.int64) * stride_t + slot.to(tl.int64) * stride_u
         peak, log_total = tl.zeros([ROWS], REAL), tl.zeros([ROWS], REAL)
         if SOFTMAX:
             peak, log_total = normalisers(starts, live, vocabulary, stride_v, REAL, BLOCK, ALIGN)
@@ -79,7 +99,7 @@ def weights_kernel(
             sound &= length_total < INF
         log_total += real(sigma, REAL) * LOG2_E
         delay = real(delay_penalty, REAL) * (frames - 1 - 2 * t).to(REAL) * (LOG2_E / 2)
-        by_label = _pick(starts + token.to(tl.int64) * stride_v, u < labels, peak, log_total) + delay
+        by_label = _pick(starts + token.to(tl.int64) * stride_v, live & (u < labels), peak, log_total) + delay
         by_blank = _pick(starts + blank.to(tl.int64) * stride_v, live, peak, log_total)
         places = arcs + b * area * len(TABLE) + place_of(t, u, max_frames, len(TABLE))
         for k in tl.static_range(len(TABLE)):
@@ -100,20 +120,20 @@ def weights_kernel(
 def gradient_kernel(
     logits: tl.tensor, gradient: tl.tensor, incoming: tl.tensor, targets: tl.tensor,
     sizes: tl.tensor, scales: tl.tensor, norms: tl.tensor, arcs: tl.tensor,
-    stride_b: tl.int64, stride_t: tl.int64, stride_u: tl.int64, stride_v: tl.int64,
+    listed: tl.tensor, stride_b: tl.int64, stride_t: tl.int64, stride_u: tl.int64, stride_v: tl.int64,
     out_b: tl.int64, out_t: tl.int64, out_u: tl.int64, out_v: tl.int64, incoming_b: tl.int64,
+    count: tl.int32,
     max_frames: tl.int32, nodes: tl.int32, area: tl.int64, width: tl.int32, vocabulary: tl.int32, blank: tl.int32,
     fastemit: tl.float64, clamp: tl.float64, negligible: tl.float64,
-    TABLE: tl.constexpr, DURATIONS: tl.constexpr, SOFTMAX: tl.constexpr,
+    TABLE: tl.constexpr, DURATIONS: tl.constexpr, SOFTMAX: tl.constexpr, LISTED: tl.constexpr,
     ALIGN: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program owns ROWS nodes of one frame, and writes each element once, after its only read.
+    """A program owns ROWS nodes, and writes each element once, after its only read.
 
     So `gradient` may be the logits. A node of negligible occupancy is not read: its softmax counts as 0.
     """
     REAL: tl.constexpr = norms.dtype.element_ty
-    b, t, first = _own_nodes(max_frames, nodes, ROWS)
-    u = first + tl.arange(0, ROWS)
+    b, t, u, slot, _ = _own_nodes(listed, count, max_frames, nodes, ROWS, LISTED)
     scale, labels = tl.load(scales + b), tl.load(sizes + 2 * b + 1)
     live = (t < tl.where(scale == 0, 0, tl.load(sizes + 2 * b))) & (u <= labels)
     factor = tl.where(live, scale * tl.load(incoming + b * incoming_b), 0.0)[:, None]
@@ -130,8 +150,8 @@ def gradient_kernel(
             in_blank += occupancies[k]
     read = in_all > real(negligible, REAL)
     boost, bound = real(fastemit, REAL) * in_label, real(clamp, REAL)
-    starts = logits + b * stride_b + t.to(tl.int64) * stride_t + u.to(tl.int64) * stride_u
-    outs = gradient + b * out_b + t.to(tl.int64) * out_t + u.to(tl.int64) * out_u
+    starts = logits + b * stride_b + t.to(tl.int64) * stride_t + slot.to(tl.int64) * stride_u
+    outs = gradient + b * out_b + t.to(tl.int64) * out_t + slot.to(tl.int64) * out_u
     if SOFTMAX:
         row = (b * max_frames + t) * nodes + u
         peak, log_total = tl.load(norms + 2 * row, live, 0.0), tl.load(norms + 2 * row + 1, live, 0.0)
@@ -153,7 +173,7 @@ def gradient_kernel(
         pointers, exists = block_of(outs, start, vocabulary, out_v, BLOCK, ALIGN)
         if BLOCK * ROWS < 1024:  # Threads may share elements of a small tile.
             tl.debug_barrier()
-        tl.store(pointers, tl.minimum(tl.maximum(value, -bound), bound) * factor, (u < nodes)[:, None] & exists)
+        tl.store(pointers, tl.minimum(tl.maximum(value, -bound), bound) * factor, (slot < count)[:, None] & exists)
     if DURATIONS > 0:
         WIDE: tl.constexpr = triton.next_power_of_2(DURATIONS)
         lengths = starts + vocabulary.to(tl.int64) * stride_v
@@ -168,4 +188,4 @@ def gradient_kernel(
             )
         pointers, exists = block_of(outs + vocabulary.to(tl.int64) * out_v, 0, DURATIONS, out_v, WIDE, 0)
         tl.debug_barrier()
-        tl.store(pointers, spent * factor, (u < nodes)[:, None] & exists)
+        tl.store(pointers, spent * factor, (slot < count)[:, None] & exists)

@@ -1,0 +1,71 @@
+"""The fused joiner's two passes as operators."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pathsum.arguments import Ready, Transcripts
+from pathsum.kernels.buffers import TransducerState
+from pathsum.kernels.steps import Joiner
+from pathsum.losses import derivatives, joiner_chunks
+from pathsum.losses.joiner_chunks import Layer
+from pathsum.losses.transducer_autograd import Options, model_of
+
+
+@torch.library.custom_op("pathsum::joiner_forward", mutates_args=())
+def forward_operator(
+    encoder: Tensor, predictor: Tensor, weight: Tensor, bias: Tensor | None, seed: Tensor,
+    targets: Tensor, frames: Tensor, labels: Tensor, activation: int, dropout: float, skip: bool, validate: bool,
+    blank: int, big_blanks: Sequence[int], durations: Sequence[int], softmax: bool,
+    sigma: float, delay_penalty: float, fastemit: float, clamp: float,
+    reduction: str, zero_infinity: bool, keep: bool, may_raise: bool,
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
+    model = model_of(blank, big_blanks, durations, softmax, sigma, delay_penalty, fastemit, clamp)
+    unchecked = Transcripts(targets, frames, labels, "logit_lengths") if may_raise else None
+    transcripts = Ready.packed(targets, frames, labels)._replace(unchecked=unchecked)
+    layer, options = Layer(encoder, predictor, weight, bias, seed), Options(reduction, zero_infinity, keep)
+    loss, state = joiner_chunks.forward(layer, Joiner(activation, dropout), transcripts, model, options, validate)
+    return loss, *state
+
+
+@forward_operator.register_fake
+def _(*inputs: Any) -> tuple[Tensor, ...]:
+    return Options(*inputs[20:23]).fake_outputs(Layer(*inputs[:5]).lattice(), len(model_of(*inputs[12:20]).steps))
+
+
+@torch.library.custom_op("pathsum::joiner_gradients", mutates_args=())
+def gradient_operator(
+    encoder: Tensor, predictor: Tensor, weight: Tensor, bias: Tensor | None, seed: Tensor,
+    incoming: Tensor, saved: Sequence[Tensor], activation: int, dropout: float, skip: bool, validate: bool,
+    blank: int, big_blanks: Sequence[int], durations: Sequence[int], softmax: bool,
+    sigma: float, delay_penalty: float, fastemit: float, clamp: float,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
+    model = model_of(blank, big_blanks, durations, softmax, sigma, delay_penalty, fastemit, clamp)
+    layer, (targets, *state) = Layer(encoder, predictor, weight, bias, seed), (part.contiguous() for part in saved)
+    with torch.autocast(weight.device.type, enabled=False):
+        return joiner_chunks.gradients(
+            layer, Joiner(activation, dropout), incoming, targets, TransducerState(*state), model, skip, validate
+        )
+
+
+@gradient_operator.register_fake
+def _(encoder: Tensor, predictor: Tensor, weight: Tensor, *_: Any) -> tuple[Tensor, ...]:
+    return tuple(weight.new_empty(shape) for shape in (encoder.shape, predictor.shape, weight.shape, weight.shape[:1]))
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    ctx.settings = inputs[8:20]
+    derivatives.save_state(ctx, inputs[:6], output[1:], Options(*inputs[20:23]).keep)
+
+
+@derivatives.unless_unused
+def _backward(ctx: Any, incoming: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
+    encoder, predictor, weight, bias, seed, *saved = derivatives.saved_state(ctx)
+    *found, of_bias = gradient_operator(encoder, predictor, weight, bias, seed, incoming, saved, *ctx.settings)
+    return *found, None if bias is None else of_bias, *[None] * 20
+
+
+forward_operator.register_autograd(_backward, setup_context=_save)
+gradient_operator.register_autograd(derivatives.refuse_second)

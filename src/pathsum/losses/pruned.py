@@ -1,0 +1,153 @@
+"""The pruned recipe after its simple loss: each frame's range of positions, the joiner's inputs there, and the loss."""
+
+import warnings
+
+import torch
+from torch import Tensor
+
+from pathsum import arguments, kernels, transducers
+from pathsum.arguments import WholeNumbers
+from pathsum.kernels.steps import Transducer
+from pathsum.losses import pruned_autograd
+from pathsum.losses.transducer import with_options
+from pathsum.losses.transducer_autograd import Options
+
+
+def _as_ranges(ranges: WholeNumbers, like: Tensor, width: int | None = None) -> Tensor:
+    found = arguments.as_tensor("ranges", ranges)
+    if (
+        found.dim() != 3
+        or found.shape[:2] != like.shape[:2]
+        or width not in (None, found.shape[2])
+        or not found.shape[2]
+    ):
+        shape = f"{like.shape[0]}×{like.shape[1]}×{width or 'R'}"
+        raise ValueError(f"ranges must be {shape}, with R at least 1, but has shape {tuple(found.shape)}")
+    return arguments.for_kernels("ranges", found, like.device).long()
+
+
+def _from_the_end(values: Tensor, accumulate: str) -> Tensor:
+    result: Tensor = getattr(values.flip(1), accumulate)(1).values.flip(1)
+    return result
+
+
+def prune_ranges(
+    occupancy: Tensor, logit_lengths: WholeNumbers, target_lengths: WholeNumbers, width: int, *, validate: bool = True
+) -> Tensor:
+    """For each frame, `width` neighbouring positions that hold most of `simple_rnnt_loss`'s occupancy.
+
+    The ranges start at 0, never fall, overlap from frame to frame, and end on the last label, if the frames allow.
+
+    Returns:
+        B×T×R int64 positions, where R is `width`, or U + 1 if that is less.
+
+    >>> prune_ranges(torch.zeros(1, 2, 3, 2), [2], [2], 2).tolist()
+    [[[0, 1], [1, 2]]]
+    """
+    arguments.check_scores("occupancy", occupancy, (4,), "B×T×(U+1)×2")
+    (batch, max_frames, nodes, kinds), device = occupancy.shape, occupancy.device
+    if kinds != 2 or nodes == 0:
+        raise ValueError(f"occupancy must be B×T×(U+1)×2, but has shape {tuple(occupancy.shape)}")
+    if (width := arguments.whole_number("width", width)) < 2:
+        raise ValueError(f"width is {width}, but must be 2 or more, or no label could be emitted")
+    given = {"logit_lengths": (logit_lengths, max_frames), "target_lengths": (target_lengths, nodes - 1)}
+    lengths = {name: arguments.as_lengths(name, values, batch) for name, (values, _) in given.items()}
+    if arguments.may_sync(occupancy, validate):
+        arguments.check_within(*((name, lengths[name], most, "occupancy") for name, (_, most) in given.items()))
+    frames, labels = (arguments.for_kernels(name, values, device).long()[:, None] for name, values in lengths.items())
+    width, t = min(width, nodes), torch.arange(max_frames, device=device)
+    last, (blanks, emissions) = (labels - width + 1).clamp(0, nodes - width), occupancy.detach().unbind(3)
+    inside = blanks.unfold(2, width, 1).sum(3) - torch.nn.functional.pad(emissions[:, :, : nodes - width], (1, 0))
+    allowed = torch.arange(nodes - width + 1, device=device) <= last[:, None]
+    starts = torch.where(t >= frames - 1, last, torch.where(allowed, inside, -torch.inf).argmax(2))
+    reach = (width - 1) * t
+    starts = (_from_the_end(_from_the_end(starts, "cummin") - reach, "cummax") + reach).minimum(reach)
+    return starts[..., None] + torch.arange(width, device=device)
+
+
+def prune(
+    encoder_out: Tensor, predictor_out: Tensor, ranges: Tensor, *, validate: bool = True
+) -> tuple[Tensor, Tensor]:
+    """The joiner's two inputs at the nodes of `ranges`, each B×T×R×H. The first is a view that copies nothing.
+
+    Without `validate`, a position that `predictor_out` lacks takes the nearest that it has.
+
+    >>> [each.shape for each in prune(torch.zeros(1, 2, 8), torch.zeros(1, 3, 8), torch.tensor([[[0, 1], [1, 2]]]))]
+    [torch.Size([1, 2, 2, 8]), torch.Size([1, 2, 2, 8])]
+    """
+    transducers.check_pair(("encoder_out", "predictor_out"), encoder_out, predictor_out, None)
+    ranges, (batch, nodes, size) = _as_ranges(ranges, encoder_out), predictor_out.shape
+    positions = ranges.clamp(0, nodes - 1)
+    if arguments.may_sync(encoder_out, validate) and not torch.equal(positions, ranges):
+        b, t, r = (positions != ranges).nonzero()[0].tolist()
+        raise ValueError(f"ranges[{b}, {t}, {r}] is {ranges[b, t, r]}, but predictor_out has {nodes} positions")
+    rows = positions + nodes * torch.arange(batch, device=ranges.device)[:, None, None]
+    # An embedding's gradient has the same bits each time, and that of `gather` does not.
+    gathered = torch.nn.functional.embedding(rows, predictor_out.reshape(batch * nodes, size))
+    return encoder_out[:, :, None].expand(-1, -1, ranges.shape[2], -1), gathered
+
+
+def _explain_ranges(ranges: Tensor, is_broken: Tensor, is_cramped: Tensor, frames: Tensor, labels: Tensor) -> None:
+    for b, t in is_broken.nonzero()[:1].tolist():
+        raise ValueError(
+            f"ranges[{b}, {t}] is {ranges[b, t].tolist()}, but must count up by 1 from a position, 0 or more"
+        )
+    for b in is_cramped.nonzero()[:, 0].tolist():
+        count, length = int(labels[b]), int(frames[b])
+        warnings.warn(
+            f"utterance {b} has {count} labels in {length} frames, so a range of {ranges.shape[2]} leaves it no path: "
+            f"it needs {-(-count // length) + 1}. Its gradient is zero, and its loss inf, or 0 with zero_infinity",
+            stacklevel=3,
+        )
+
+
+def pruned_rnnt_loss(
+    logits: Tensor,
+    targets: WholeNumbers,
+    ranges: Tensor,
+    logit_lengths: WholeNumbers,
+    target_lengths: WholeNumbers,
+    blank: int = -1,
+    reduction: str = "mean",
+    *,
+    clamp: float = -1,
+    fused_log_softmax: bool = True,
+    fastemit_lambda: float = 0.0,
+    delay_penalty: float = 0.0,
+    zero_infinity: bool = False,
+    validate: bool = True,
+) -> Tensor:
+    """The RNN-T loss over the paths that stay within `ranges`. Other arguments are `rnnt_loss`'s.
+
+    Args:
+        logits: B×T×R×V, the joiner's output on what `prune` gave. Rows past an utterance's labels are padding.
+        ranges: B×T×R, each frame's neighbouring positions.
+        validate: also warns of an utterance with more than (R − 1)·T labels, which has no path.
+
+    >>> pruned_rnnt_loss(torch.zeros(1, 2, 2, 5), [[1, 2]], torch.tensor([[[0, 1], [1, 2]]]), [2], [2])  # 4 ln 5
+    tensor(6.4378)
+    """
+    arguments.check_reduction(reduction)
+    arguments.check_scores("logits", logits, (4,), "B×T×R×V")
+    scores, (batch, max_frames, width, _) = kernels.within_reach(logits), logits.shape
+    ranges, targets = _as_ranges(ranges, scores, width), arguments.as_padded_targets(targets, batch)
+    lattice = pruned_autograd.lattice_of(scores, targets)
+    model = with_options(Transducer(blank, softmax=bool(fused_log_softmax)), clamp, fastemit_lambda, delay_penalty)
+    _, ready, model = transducers.pose(lattice, targets, logit_lengths, target_lengths, model, validate)
+    nodes, frames = lattice.shape[2], torch.arange(batch * max_frames, device=scores.device).view(batch, max_frames)
+    positions = ranges[..., :1].clamp(0, nodes) + torch.arange(width, device=scores.device)
+    is_broken = (ranges.diff(dim=2) != 1).any(2) | (ranges[..., 0] < 0)
+    is_broken &= frames[:1] < ready.frames[:, None]
+    listed = torch.where(positions < nodes, frames[..., None] * nodes + positions, -1).int().flatten()
+    options = Options(reduction, bool(zero_infinity), torch.is_grad_enabled() and logits.requires_grad)
+    # To the kernels, a broken range makes the utterance's length bad.
+    labels = ready.labels.masked_fill(is_broken.any(1), -1)
+    loss, _, scales, *_ = pruned_autograd.forward_operator(
+        scores, listed, ready.targets, ready.frames, labels,
+        model.blank, model.softmax, model.delay_penalty, model.fastemit, model.clamp, *options,
+    )  # fmt: skip
+    if ready.unchecked is not None and not (scales > 0).all():
+        transducers.explain(lattice, ready, scales, model)
+        is_cramped = (ready.labels > (width - 1) * ready.frames.long()) & (ready.frames > 0)
+        _explain_ranges(ranges, is_broken, is_cramped, ready.frames, ready.labels)
+    return kernels.back_home(loss, logits)

@@ -1,0 +1,225 @@
+"""The pruned recipe against known answers, and against the full loss on the same lattice."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+from torch.testing import assert_close
+
+import pathsum
+from tests.batches import layouts
+from tests.lattices import lattice_of, run
+from tests.reference import transducer as reference
+from tests.tracing import captured, compiled, host_syncs
+
+TRANSCRIPTS = ("targets", "logit_lengths", "target_lengths")
+
+
+def case_of(shared, name, device):
+    return {
+        key: torch.tensor(value, device=device) for key, value in np.load(shared / "vectors" / f"{name}.npz").items()
+    }
+
+
+def options_of(case):
+    return {
+        key: case[key].item() for key in ("blank", "lm_only_scale", "am_only_scale", "delay_penalty") if key in case
+    }
+
+
+def simple(am, lm, *transcripts, **options):
+    leaves = [each.detach().requires_grad_() for each in (am, lm)]
+    losses, occupancy = pathsum.simple_rnnt_loss(
+        *leaves, *transcripts, reduction="none", return_occupancy=True, **options
+    )
+    return [losses.detach(), *torch.autograd.grad(losses.sum(), leaves), occupancy]
+
+
+def pruned(logits, targets, *rest, **options):
+    leaf = logits.detach().requires_grad_()
+    losses = pathsum.pruned_rnnt_loss(leaf, targets, *rest, reduction="none", **options)
+    return losses.detach(), torch.autograd.grad(losses.sum(), leaf)[0]
+
+
+@pytest.mark.parametrize(
+    "name", ["simple", "simple_smoothed_am", "simple_smoothed_lm", "simple_smoothed_lm_delay_penalty"]
+)
+def test_known_simple_losses_and_ranges(native, shared, name):
+    case = case_of(shared, name, native)
+    transcripts, frames, labels = [case[key] for key in TRANSCRIPTS], case["logit_lengths"], case["target_lengths"]
+    case["am"][torch.arange(case["am"].shape[1], device=native) >= frames[:, None]] = math.nan
+    case["lm"][torch.arange(case["lm"].shape[1], device=native) > labels[:, None]] = math.nan
+    occupancy = torch.stack([case["blank_occupancy"], case["label_occupancy"]], 3)
+    for dtype, error in [(torch.float64, 1e-10), (torch.float32, 1e-5)]:
+        found = simple(case["am"].to(dtype), case["lm"].to(dtype), *transcripts, **options_of(case))
+        known = [each.to(dtype) for each in (case["loss"], case["grad_am"], case["grad_lm"], occupancy)]
+        assert_close(found, known, rtol=error, atol=error)
+    if "ranges" in case:
+        assert_close(pathsum.prune_ranges(found[3], frames, labels, case["s_range"].item()), case["ranges"])
+
+
+@pytest.mark.parametrize("name", ["pruned", "pruned_delay_penalty"])
+def test_known_pruned_losses(device, interpreted, shared, name):
+    case = case_of(shared, name, device)
+    for logits in [case["logits"], *([] if interpreted else layouts(case["logits"]))]:
+        found = pruned(
+            logits, case["targets"], case["ranges"], case["logit_lengths"], case["target_lengths"], **options_of(case)
+        )
+        assert_close(found, (case["loss"].float(), case["grad"].float()), rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize("spread", [1, 150])
+def test_the_simple_loss_is_exact_even_where_the_product_underflows(device, interpreted, spread):
+    frames, labels, vocabulary = (3, 2, 5) if interpreted else (11, 6, 300)
+    am, lm = spread * torch.randn(1, frames, vocabulary), spread * torch.randn(1, labels + 1, vocabulary)
+    am[0, 0, 1], lm[0, 1, 2] = -math.inf, -math.inf
+    target = torch.randint(3, vocabulary - 1, (1, labels))
+    loss, gradient = reference.loss_and_gradient((am.double()[0, :, None] + lm[0]).numpy(), target[0].tolist(), -1)
+    found = [each[0].cpu().double() for each in simple(am.to(device), lm.to(device), target, [frames], [labels])]
+    assert found[0] == pytest.approx(loss, rel=1e-6)
+    assert_close(found[1:3], [torch.tensor(gradient.sum(axis)) for axis in (1, 0)], rtol=0, atol=4e-6 * spread)
+
+
+def test_low_precision_settings_do_not_reach_the_simple_loss(native):
+    call = (
+        torch.randn(2, 40, 256, device=native),
+        torch.randn(2, 9, 256, device=native),
+        torch.ones(2, 8),
+        [40, 9],
+        [8, 3],
+    )
+    expected = simple(*call)
+    torch.set_float32_matmul_precision("medium")
+    try:
+        with torch.autocast(native.type, torch.bfloat16):
+            assert_close(simple(*call), expected, rtol=1e-5, atol=1e-5)
+    finally:
+        torch.set_float32_matmul_precision("highest")
+
+
+def test_nan_a_void_row_and_a_bad_label_stay_in_their_utterance(native):
+    am, lm = torch.randn(2, 4, 3, 5, device=native)
+    call, options = [torch.ones(4, 2), [3] * 4, [2] * 4], {"lm_only_scale": 0.25}
+    sound = simple(am, lm, *call, **options)
+    am[1, 1, 0], lm[2, 1], call[0][3, 1] = math.nan, -math.inf, 7
+    with pytest.raises(ValueError, match=r"targets\[3, 1\] is 7, but the vocabulary has 5"):
+        simple(am, lm, *call)
+    found = simple(am, lm, *call, **options, validate=False)
+    assert_close([each[0] for each in found], [each[0] for each in sound])
+    np.testing.assert_equal(found[0][1:].tolist(), [math.nan, math.inf, math.nan])
+    assert not any(each[2].any() for each in found[1:])
+
+
+def test_a_range_over_all_labels_gives_the_full_loss(device, interpreted, dtype):
+    batch = lattice_of(*([3, 1], [2, 0], 5) if interpreted else ([19, 1, 0, 7], [17, 0, 0, 9], 40), dtype=dtype).to(
+        device
+    )
+    options = {"fastemit_lambda": 0.1, "clamp": 0.3, "delay_penalty": 0.05}
+    occupancy = torch.rand(*batch.scores.shape[:3], 2, device=device)
+    ranges = pathsum.prune_ranges(occupancy, batch.frames, batch.labels, 99)
+    found = pruned(batch.scores, batch.targets, ranges, batch.frames, batch.labels, **options)
+    assert_close([each.cpu() for each in found], run(batch, **options))
+
+
+def test_random_ranges_keep_a_path():
+    frames, labels = torch.randint(1, 13, (200,)), torch.randint(16, (200,))
+    starts = pathsum.prune_ranges(torch.rand(200, 12, 16, 2), frames, labels, 3)[..., 0]
+    rises, fits = starts.diff(dim=1), labels <= 2 * frames
+    assert (starts[:, 0] == 0).all()
+    assert ((rises >= 0) & (rises <= 2)).all()
+    assert torch.equal(starts[torch.arange(200), frames - 1][fits], (labels - 2).clamp(0)[fits])
+
+
+def recipe(encoder, predictor, targets, frames, labels, width=3, **options):
+    scales = {"lm_only_scale": 0.25, "am_only_scale": 0.1}
+    first, occupancy = pathsum.simple_rnnt_loss(
+        encoder, predictor, targets, frames, labels, return_occupancy=True, **scales, **options
+    )
+    ranges = pathsum.prune_ranges(occupancy, frames, labels, width, **options)
+    logits = torch.add(*pathsum.prune(encoder, predictor, ranges, **options)).tanh()
+    return first, pathsum.pruned_rnnt_loss(logits, targets, ranges, frames, labels, **options)
+
+
+def batch_on(device, frames, labels, dtype=torch.float32):
+    leaves = [torch.randn(len(frames), size, 5, dtype=dtype, device=device) for size in (max(frames), max(labels) + 1)]
+    return [*leaves, *lattice_of(frames, labels, 5).to(device)[1:4]]
+
+
+def trained(function, batch, **options):
+    leaves = [each.detach().requires_grad_() for each in batch[:2]]
+    losses = function(*leaves, *batch[2:], **options)
+    return [*(loss.detach() for loss in losses), *torch.autograd.grad(sum(losses), leaves)]
+
+
+def test_gradcheck(native):
+    batch = batch_on(native, [5, 3], [4, 2], torch.float64)
+    assert torch.autograd.gradcheck(
+        lambda *leaves: recipe(*leaves, *batch[2:]), [e.requires_grad_() for e in batch[:2]]
+    )
+
+
+def test_compiles_as_one_graph(native):
+    batch = batch_on(native, [9, 5], [6, 2])
+    assert_close(trained(compiled(recipe, native), batch), trained(recipe, batch))
+
+
+def test_syncs_graph_capture_and_the_same_bits(card):
+    torch.use_deterministic_algorithms(False)
+    batch, other = batch_on(card, [400, 300] * 8, [90, 40] * 8), batch_on(card, [170, 400] * 8, [20, 90] * 8)
+    first = trained(recipe, batch)
+    for validate in (True, False):
+        with host_syncs() as syncs:
+            again = trained(recipe, batch, validate=validate)
+        assert len(syncs) == 4 * validate
+        assert_close(again, first, rtol=0, atol=0)
+    replay = captured(lambda: trained(recipe, batch))
+    for held, new in zip(batch, other, strict=True):
+        held.copy_(new)
+    assert_close(replay(), trained(recipe, other))
+
+
+def test_empty_targets_frames_and_batches(native):
+    zeros = torch.zeros(1, 3, 4, device=native)
+    assert [loss.item() for loss in recipe(zeros, zeros[:, :1], [[]], [3], [0])] == pytest.approx([3 * math.log(4)] * 2)
+    assert [loss.item() for loss in recipe(zeros[:, :0], zeros, [[1, 1]], [0], [0])] == [0, 0]
+    assert [loss.item() for loss in recipe(zeros[:0], zeros[:0], torch.zeros(0, 2), [], [])] == [0, 0]
+
+
+def test_too_many_labels_for_the_range_give_no_path_and_say_so(native):
+    batch = [torch.zeros(1, 2, 4, device=native), torch.zeros(1, 8, 4, device=native), [[1] * 7], [2], [7]]
+    ranges = pathsum.prune_ranges(simple(*batch)[3], [2], [7], 3)
+    with pytest.warns(UserWarning, match="utterance 0 has 7 labels in 2 frames, so a range of 3 .* it needs 5"):
+        loss, gradient = pruned(batch[0].new_zeros(1, 2, 3, 4), batch[2], ranges, [2], [7])
+    assert loss == math.inf
+    assert not gradient.any()
+    assert [loss.item() for loss in recipe(*batch, width=5)] == pytest.approx([10.39721, 11.78350], abs=1e-4)
+
+
+def test_bad_arguments():
+    logits, zeros, call = torch.zeros(2, 2, 2, 4), torch.zeros(2, 3, 4), ([2, 2], [2, 2])
+    ranges, targets = torch.tensor([[[0, 1], [1, 2]], [[0, 1], [1, 3]]]), [[1, 1]] * 2
+    for bad, message in [
+        (
+            lambda: pathsum.pruned_rnnt_loss(logits, targets, ranges, *call),
+            r"ranges\[1, 1\] is \[1, 3\], but must count",
+        ),
+        (lambda: pathsum.pruned_rnnt_loss(logits, targets, ranges[:, :1], *call), "ranges must be 2×2×2"),
+        (
+            lambda: pathsum.prune(zeros[:, :2], zeros, ranges),
+            r"ranges\[1, 1, 1\] is 3, but predictor_out has 3 positions",
+        ),
+        (
+            lambda: pathsum.prune_ranges(logits[..., :2], *call, 2),
+            r"target_lengths\[0\] is 2, but occupancy has room for 1",
+        ),
+        (lambda: pathsum.prune_ranges(logits[..., :2], *call, 1), "width is 1"),
+        (lambda: pathsum.simple_rnnt_loss(zeros, zeros[..., :3], targets, *call), r"lm must be 2×\(U\+1\)×4"),
+        (
+            lambda: pathsum.simple_rnnt_loss(zeros, zeros, targets, *call, lm_only_scale=1, am_only_scale=0.5),
+            "add up to 1.5",
+        ),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            bad()
+    assert pruned(logits, targets, ranges, *call, validate=False)[0].isnan().tolist() == [False, True]
