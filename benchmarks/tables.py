@@ -13,6 +13,7 @@ HEADLINES = {
     "CTC loss, 1,024 subwords": ("ctc", "bpe"),
     "CTC loss, 1,000 labels": ("ctc", "long"),
     "RNN-T loss, 500 subwords": ("transducer", "bpe"),
+    "Joiner and RNN-T loss, fused": ("joiner", "exact"),
     "Alignment, 64 × 10 s": ("align", "64 × 10 s"),
     "Alignment, 5 minutes": ("align", "5 min"),
     "Alignment, 1 hour": ("align", "1 hour"),

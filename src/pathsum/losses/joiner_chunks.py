@@ -63,21 +63,41 @@ def _may_wait(like: Tensor, validate: bool) -> bool:
     return not like.is_cuda or (validate and not arguments.is_capturing(like.device))
 
 
-def _chunks(layer: Layer, joiner: Joiner, listed: Tensor) -> Iterator[tuple[int, Tensor, Tensor, Tensor]]:
-    """Each chunk's first row, its nodes, their hidden rows and their logits. The next chunk reuses the memory."""
+class _Chunk(NamedTuple):
+    start: int
+    nodes: Tensor
+    hidden: Tensor
+    logits: Tensor
+    gradient: Tensor
+    """Where the logits' gradient goes: over them, if they are of the weights' type."""
+
+
+def _chunks(layer: Layer, joiner: Joiner, listed: Tensor) -> Iterator[_Chunk]:
+    """The next chunk reuses the memory.
+
+    Rounding logits to bfloat16's 8 bits would be the largest error of all, so they stay in float32.
+    """
     (columns, width), stages = layer.weight.shape, kernels.load("joiner", listed.device)
-    most = CHUNK_BYTES[listed.device.type] // ((columns + width) * layer.weight.element_size())
+    is_wide = layer.weight.dtype == torch.bfloat16
+    most = CHUNK_BYTES[listed.device.type] // (((1 + 2 * is_wide) * columns + width) * layer.weight.element_size())
     size = max(most // LEAST_ROWS, 1) * LEAST_ROWS
-    all_hidden, all_logits = (layer.weight.new_empty(min(size, len(listed)), count) for count in (width, columns))
+    rows = min(size, len(listed))
+    all_hidden = layer.weight.new_empty(rows, width)
+    all_logits = layer.weight.new_empty(rows, columns, dtype=torch.float32 if is_wide else None)
+    all_gradients = layer.weight.new_zeros(rows, columns) if is_wide else all_logits
     for start in range(0, len(listed), size):
         nodes = listed[start : start + size]
         hidden, logits = all_hidden[: len(nodes)], all_logits[: len(nodes)]
         stages.hidden_rows(layer.encoder, layer.predictor, nodes, layer.seed, joiner, hidden)
-        if layer.bias is None:
+        if is_wide:
+            torch.mm(hidden, layer.weight.T, out_dtype=logits.dtype, out=logits)
+            if layer.bias is not None:
+                logits += layer.bias.float()
+        elif layer.bias is None:
             torch.mm(hidden, layer.weight.T, out=logits)
         else:
             torch.addmm(layer.bias, hidden, layer.weight.T, out=logits)
-        yield start, nodes, hidden, logits
+        yield _Chunk(start, nodes, hidden, logits, all_gradients[: len(nodes)])
 
 
 def forward(
@@ -94,8 +114,8 @@ def forward(
         if math.isnan(total := (frames * (labels + 1) + 0 * state.scales).sum().item()):
             transducers.explain(lattice, transcripts, state.scales, model)
         count = None if math.isnan(total) else int(total)
-    for _, nodes, _, logits in _chunks(given.padded(), joiner, _Nodes.of(state.live_nodes(), may_wait, count).listed):
-        stages.weigh(as_listed(logits[:, : lattice.shape[3]]), transcripts.targets, state, model, nodes)
+    for chunk in _chunks(given.padded(), joiner, _Nodes.of(state.live_nodes(), may_wait, count).listed):
+        stages.weigh(as_listed(chunk.logits[:, : lattice.shape[3]]), transcripts.targets, state, model, chunk.nodes)
     return options.reduced_loss(state, model), state
 
 
@@ -125,13 +145,14 @@ def gradients(
     listed, places = _Nodes.of(_needed_nodes(state, skip), _may_wait(layer.weight, validate))
     shapes = (layer.encoder.shape, layer.predictor.shape, layer.weight.shape, layer.weight.shape[:1])
     encoder, predictor, weight, bias = (state.scales.new_zeros(shape) for shape in shapes)
-    for start, nodes, hidden, logits in _chunks(layer, joiner, listed):
+    for start, nodes, hidden, logits, gradient in _chunks(layer, joiner, listed):
         rows = as_listed(logits[:, :columns])
-        stages.gradient(rows, rows, incoming.expand(len(state.scales)), targets, state, model, nodes)
-        _add_product(weight, logits.T, hidden)
+        result = rows if gradient.dtype == logits.dtype else as_listed(gradient[:, :columns])
+        stages.gradient(rows, result, incoming.expand(len(state.scales)), targets, state, model, nodes)
+        _add_product(weight, gradient.T, hidden)
         if layer.bias is not None:
-            bias += logits.sum(0, dtype=bias.dtype)
-        torch.mm(logits, layer.weight, out=hidden)
+            bias += gradient.sum(0, dtype=bias.dtype)
+        torch.mm(gradient, layer.weight, out=hidden)
         joiner_stages.add_gradients(*layer[:2], nodes, layer.seed, joiner, hidden, places, start, encoder, predictor)
     sums = encoder[..., :width], predictor[..., :width], weight[:columns, :width], bias[:columns]
     encoder, predictor, weight, bias = (each.to(given.weight.dtype).contiguous() for each in sums)
