@@ -21,15 +21,19 @@ def _unfused(loss_of, encoder, predictor, weight, bias, *transcripts):
     return loss_of(_joined(encoder[:, :, None], predictor[:, None], weight, bias), *transcripts, reduction="none")
 
 
-def _pruned(encoder, predictor, weight, bias, to_am, to_lm, targets, *lengths, width=RANGE):
+def _pruned(encoder, predictor, weight, bias, to_am, to_lm, targets, *lengths, width=RANGE, fused=False):
     """Every step of icefall's recipe, from the projections on. Returns the two losses."""
     simple, occupancy = pathsum.simple_rnnt_loss(
         linear(encoder, to_am), linear(predictor, to_lm), targets, *lengths,
         reduction="none", lm_only_scale=0.25, return_occupancy=True,
     )  # fmt: skip
     ranges = pathsum.prune_ranges(occupancy, *lengths, width)
-    logits = _joined(*pathsum.prune(encoder, predictor, ranges), weight, bias)
-    return torch.stack([0.5 * simple, pathsum.pruned_rnnt_loss(logits, targets, ranges, *lengths, reduction="none")])
+    if fused:
+        pruned = pathsum.joint_rnnt_loss(encoder, predictor, weight, bias, targets, *lengths, -1, "none", ranges=ranges)
+    else:
+        logits = _joined(*pathsum.prune(encoder, predictor, ranges), weight, bias)
+        pruned = pathsum.pruned_rnnt_loss(logits, targets, ranges, *lengths, reduction="none")
+    return torch.stack([0.5 * simple, pruned])
 
 
 def _step(losses, leaves):
@@ -81,6 +85,14 @@ def run(meter, case):
             narrow, whole = (_pruned(*leaves, *projections, *transcripts, width=w)[1] for w in (RANGE, width + 1))
         require(relative_error(whole, fused()[0]) < 1e-4, "the pruned loss at full width")
         require(((narrow >= whole) & narrow.isfinite()).all(), "the pruned loss")
-        del calls["pathsum, no skipping"], errors["pathsum"]
-        calls["pathsum"] = lambda: _step(_pruned(*leaves, *projections, *transcripts), leaves + projections)
+        recipes = {
+            name: lambda fused=fused: _step(
+                _pruned(*leaves, *projections, *transcripts, fused=fused), leaves + projections
+            )
+            for name, fused in [("pathsum", False), ("pathsum, fused", True)]
+        }
+        pairs = zip(*(recipe() for recipe in recipes.values()), strict=True)
+        require(all(relative_error(a, b.double()) < 0.01 for a, b in pairs), "the two forms of the pruned loss")
+        del calls["pathsum"], calls["pathsum, no skipping"], errors["pathsum"]
+        calls = recipes | calls
     return meter.row(case, shape, None, calls, errors)

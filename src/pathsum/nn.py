@@ -192,11 +192,13 @@ class JointRNNTLoss(torch.nn.Module):
         targets: WholeNumbers,
         logit_lengths: WholeNumbers,
         target_lengths: WholeNumbers,
+        *,
+        ranges: Tensor | None = None,
     ) -> Tensor:
         return joint_rnnt_loss(
             encoder_out, predictor_out, self.linear.weight, self.linear.bias, targets, logit_lengths, target_lengths,
             self.blank, self.reduction, activation=self.activation, dropout=self.dropout * self.training,
-            **self.options,
+            ranges=ranges, **self.options,
         )  # fmt: skip
 
     def logits(self, encoder_out: Tensor, predictor_out: Tensor) -> Tensor:

@@ -115,6 +115,22 @@ def test_half_gradients_are_no_further_from_float64_than_the_unfused_ones(native
         assert (our - exact).norm() <= (their - exact).norm()
 
 
+def test_with_ranges_it_is_the_pruned_loss(native, small_chunks):
+    inputs, transcripts = problem([12, 7, 2], [9, 1, 6], 6, 8, device=native)
+    ranges = pathsum.prune_ranges(torch.rand(3, 12, 10, 2, device=native), *transcripts[1:], 3)
+
+    def apart(encoder, predictor, weight, bias, targets, *lengths, **options):
+        hidden = torch.add(*pathsum.prune(encoder.nan_to_num(), predictor.nan_to_num(), ranges)).tanh()
+        return pathsum.pruned_rnnt_loss(hidden @ weight.T + bias, targets, ranges, *lengths, **options)
+
+    with pytest.warns(UserWarning, match="utterance 2 has 6 labels in 2 frames"):
+        found = step(inputs, transcripts, ranges=ranges)
+    assert_close(found, step(inputs, transcripts, apart, validate=False), rtol=1e-5, atol=1e-5)
+    ranges[1, 3, 1] += 1
+    with pytest.raises(ValueError, match=r"ranges\[1, 3\] is"):
+        pathsum.nn.JointRNNTLoss(8, 6, device=native)(*inputs[:2], *transcripts, ranges=ranges)
+
+
 def test_gradcheck_with_dropout(native):
     inputs, transcripts = problem([3, 2], [2, 1], 4, 5, dtype=torch.float64, device=native)
 

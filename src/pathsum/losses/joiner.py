@@ -9,6 +9,7 @@ from pathsum import arguments, kernels, transducers
 from pathsum.arguments import WholeNumbers
 from pathsum.kernels.steps import ACTIVATIONS, Joiner, Transducer
 from pathsum.losses import joiner_autograd
+from pathsum.losses.ranges import Ranges
 from pathsum.losses.transducer import tdt_durations, with_options
 from pathsum.losses.transducer_autograd import Options
 
@@ -56,6 +57,7 @@ def joint_rnnt_loss(
     *,
     activation: str | None = "tanh",
     dropout: float = 0.0,
+    ranges: Tensor | None = None,
     big_blank_durations: Sequence[int] = (),
     durations: Sequence[int] | None = None,
     sigma: float = 0.0,
@@ -78,6 +80,7 @@ def joint_rnnt_loss(
         bias: V, or None.
         activation: "tanh", "relu", "sigmoid" or "none".
         dropout: the chance that a hidden element is zeroed, drawn from torch's generator.
+        ranges: B×T×R from `prune_ranges`. It makes this `prune`, the joiner and `pruned_rnnt_loss` in one.
         big_blank_durations: makes it `multiblank_rnnt_loss`.
         durations: makes it `tdt_loss`.
         skip_negligible: the backward pass leaves out an utterance's nodes whose occupancy is at most
@@ -108,8 +111,15 @@ def joint_rnnt_loss(
     options = Options(
         reduction, bool(zero_infinity), torch.is_grad_enabled() and any(each.requires_grad for each in inputs)
     )
-    loss: Tensor = joiner_autograd.forward_operator(
-        encoder, predictor, matrix, offsets[0] if offsets else None, seed, *ready[:3],
-        *joiner, bool(skip_negligible), bool(validate), *model, *options, ready.unchecked is not None,
-    )[0]  # fmt: skip
+    kept, inside = None if ranges is None else Ranges.of(ranges, lattice, ready), None
+    if kept is not None:
+        positions = torch.arange(lattice.shape[2], device=lattice.device)
+        inside = (positions >= kept.positions[..., :1]) & (positions <= kept.positions[..., -1:])
+    loss, _, scales, *_ = joiner_autograd.forward_operator(
+        encoder, predictor, matrix, offsets[0] if offsets else None, seed, inside,
+        ready.targets, ready.frames, ready.labels if kept is None else kept.labels(ready),
+        *joiner, bool(skip_negligible), bool(validate), *model, *options, ready.unchecked is not None and kept is None,
+    )  # fmt: skip
+    if kept is not None:
+        kept.explain(lattice, ready, scales, model)
     return kernels.back_home(loss, encoder_out)

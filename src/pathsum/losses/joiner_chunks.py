@@ -10,21 +10,27 @@ from torch import Tensor
 from pathsum import arguments, kernels, transducers
 from pathsum.arguments import Ready
 from pathsum.kernels.buffers import TransducerState, as_listed, working_dtype
-from pathsum.kernels.steps import HIDDEN_MULTIPLE, Joiner, Transducer
+from pathsum.kernels.steps import HIDDEN_MULTIPLE, NO_ARC, Joiner, Transducer
 from pathsum.losses.transducer_autograd import Options
 
 CHUNK_BYTES = {"cuda": 128 << 20, "cpu": 8 << 20}
 LEAST_ROWS = 256
+_ONES = 8
+"""The bias's gradient is a product with so many rows of ones: torch's sum down columns takes a chunk's memory again."""
 
 
 class Layer(NamedTuple):
-    """The four inputs, and what dropout's hash starts from."""
+    """The four inputs, what dropout's hash starts from, and which nodes a pruned loss keeps."""
 
     encoder: Tensor
     predictor: Tensor
     weight: Tensor
     bias: Tensor | None
     seed: Tensor
+    inside: Tensor | None
+
+    def nodes(self, state: TransducerState) -> Tensor:
+        return state.live_nodes() if self.inside is None else state.live_nodes() & self.inside
 
     def lattice(self) -> Tensor:
         return transducers.lattice_like(self.encoder, self.predictor.shape[1], len(self.weight))
@@ -40,7 +46,7 @@ class Layer(NamedTuple):
 
         bias = None if self.bias is None else pad(self.bias, 0, columns)
         inputs = pad(self.encoder, 0, width), pad(self.predictor, 0, width)
-        return Layer(*inputs, pad(self.weight, 0, width, 0, columns), bias, self.seed.contiguous())
+        return Layer(*inputs, pad(self.weight, 0, width, 0, columns), bias, self.seed.contiguous(), self.inside)
 
 
 class _Nodes(NamedTuple):
@@ -105,23 +111,23 @@ def forward(
 ) -> tuple[Tensor, TransducerState]:
     lattice, stages = given.lattice(), kernels.load("transducer", given.weight.device)
     state = TransducerState.allocate(lattice, len(model.steps))
-    torch._foreach_zero_(list(state))
+    state.norms.zero_()
+    state.arcs.fill_(NO_ARC)
     stages.prepare(lattice, *transcripts[:3], state, model, options.share(len(lattice)))
-    count = None
+    chosen, count = given.nodes(state), None
     if may_wait := _may_wait(lattice, validate):
         # One sync gives both the number of nodes and whether any utterance is bad.
-        frames, labels = state.sizes.double().unbind(1)
-        if math.isnan(total := (frames * (labels + 1) + 0 * state.scales).sum().item()):
+        if math.isnan(total := (chosen.count_nonzero() + 0 * state.scales.double().sum()).item()):
             transducers.explain(lattice, transcripts, state.scales, model)
         count = None if math.isnan(total) else int(total)
-    for chunk in _chunks(given.padded(), joiner, _Nodes.of(state.live_nodes(), may_wait, count).listed):
+    for chunk in _chunks(given.padded(), joiner, _Nodes.of(chosen, may_wait, count).listed):
         stages.weigh(as_listed(chunk.logits[:, : lattice.shape[3]]), transcripts.targets, state, model, chunk.nodes)
     return options.reduced_loss(state, model), state
 
 
-def _needed_nodes(state: TransducerState, skip: bool) -> Tensor:
+def _needed_nodes(layer: Layer, state: TransducerState, skip: bool) -> Tensor:
     """With `skip`, those left out of an utterance have no more occupancy together than one rounding of 1."""
-    scales, needed = state.scales[:, None, None], state.live_nodes()
+    scales, needed = state.scales[:, None, None], layer.nodes(state)
     if skip:
         least = torch.finfo(scales.dtype).eps / 2 / (state.sizes[:, None, :1] * (state.sizes[:, None, 1:] + 1))
         needed &= (state.arcs_by_node().sum(3) > least) | scales.isnan()
@@ -142,8 +148,8 @@ def gradients(
     """Each is summed in at least float32, and rounded once."""
     layer, (columns, width), device = given.padded(), given.weight.shape, given.weight.device
     stages, joiner_stages = kernels.load("transducer", device), kernels.load("joiner", device)
-    listed, places = _Nodes.of(_needed_nodes(state, skip), _may_wait(layer.weight, validate))
-    shapes = (layer.encoder.shape, layer.predictor.shape, layer.weight.shape, layer.weight.shape[:1])
+    listed, places = _Nodes.of(_needed_nodes(layer, state, skip), _may_wait(layer.weight, validate))
+    shapes = (layer.encoder.shape, layer.predictor.shape, layer.weight.shape, (_ONES, len(layer.weight)))
     encoder, predictor, weight, bias = (state.scales.new_zeros(shape) for shape in shapes)
     for start, nodes, hidden, logits, gradient in _chunks(layer, joiner, listed):
         rows = as_listed(logits[:, :columns])
@@ -151,9 +157,9 @@ def gradients(
         stages.gradient(rows, result, incoming.expand(len(state.scales)), targets, state, model, nodes)
         _add_product(weight, gradient.T, hidden)
         if layer.bias is not None:
-            bias += gradient.sum(0, dtype=bias.dtype)
+            _add_product(bias, gradient.new_ones(len(nodes), _ONES).T, gradient)
         torch.mm(gradient, layer.weight, out=hidden)
         joiner_stages.add_gradients(*layer[:2], nodes, layer.seed, joiner, hidden, places, start, encoder, predictor)
-    sums = encoder[..., :width], predictor[..., :width], weight[:columns, :width], bias[:columns]
+    sums = encoder[..., :width], predictor[..., :width], weight[:columns, :width], bias[0, :columns]
     encoder, predictor, weight, bias = (each.to(given.weight.dtype).contiguous() for each in sums)
     return encoder, predictor, weight, bias

@@ -1,7 +1,5 @@
 """The pruned recipe after its simple loss: each frame's range of positions, the joiner's inputs there, and the loss."""
 
-import warnings
-
 import torch
 from torch import Tensor
 
@@ -9,21 +7,9 @@ from pathsum import arguments, kernels, transducers
 from pathsum.arguments import WholeNumbers
 from pathsum.kernels.steps import Transducer
 from pathsum.losses import pruned_autograd
+from pathsum.losses.ranges import Ranges, as_ranges
 from pathsum.losses.transducer import with_options
 from pathsum.losses.transducer_autograd import Options
-
-
-def _as_ranges(ranges: WholeNumbers, like: Tensor, width: int | None = None) -> Tensor:
-    found = arguments.as_tensor("ranges", ranges)
-    if (
-        found.dim() != 3
-        or found.shape[:2] != like.shape[:2]
-        or width not in (None, found.shape[2])
-        or not found.shape[2]
-    ):
-        shape = f"{like.shape[0]}×{like.shape[1]}×{width or 'R'}"
-        raise ValueError(f"ranges must be {shape}, with R at least 1, but has shape {tuple(found.shape)}")
-    return arguments.for_kernels("ranges", found, like.device).long()
 
 
 def _from_the_end(values: Tensor, accumulate: str) -> Tensor:
@@ -76,7 +62,7 @@ def prune(
     [torch.Size([1, 2, 2, 8]), torch.Size([1, 2, 2, 8])]
     """
     transducers.check_pair(("encoder_out", "predictor_out"), encoder_out, predictor_out, None)
-    ranges, (batch, nodes, size) = _as_ranges(ranges, encoder_out), predictor_out.shape
+    ranges, (batch, nodes, size) = as_ranges(ranges, encoder_out), predictor_out.shape
     positions = ranges.clamp(0, nodes - 1)
     if arguments.may_sync(encoder_out, validate) and not torch.equal(positions, ranges):
         b, t, r = (positions != ranges).nonzero()[0].tolist()
@@ -85,20 +71,6 @@ def prune(
     # An embedding's gradient has the same bits each time, and that of `gather` does not.
     gathered = torch.nn.functional.embedding(rows, predictor_out.reshape(batch * nodes, size))
     return encoder_out[:, :, None].expand(-1, -1, ranges.shape[2], -1), gathered
-
-
-def _explain_ranges(ranges: Tensor, is_broken: Tensor, is_cramped: Tensor, frames: Tensor, labels: Tensor) -> None:
-    for b, t in is_broken.nonzero()[:1].tolist():
-        raise ValueError(
-            f"ranges[{b}, {t}] is {ranges[b, t].tolist()}, but must count up by 1 from a position, 0 or more"
-        )
-    for b in is_cramped.nonzero()[:, 0].tolist():
-        count, length = int(labels[b]), int(frames[b])
-        warnings.warn(
-            f"utterance {b} has {count} labels in {length} frames, so a range of {ranges.shape[2]} leaves it no path: "
-            f"it needs {-(-count // length) + 1}. Its gradient is zero, and its loss inf, or 0 with zero_infinity",
-            stacklevel=3,
-        )
 
 
 def pruned_rnnt_loss(
@@ -130,24 +102,18 @@ def pruned_rnnt_loss(
     arguments.check_reduction(reduction)
     arguments.check_scores("logits", logits, (4,), "B×T×R×V")
     scores, (batch, max_frames, width, _) = kernels.within_reach(logits), logits.shape
-    ranges, targets = _as_ranges(ranges, scores, width), arguments.as_padded_targets(targets, batch)
+    targets = arguments.as_padded_targets(targets, batch)
     lattice = pruned_autograd.lattice_of(scores, targets)
     model = with_options(Transducer(blank, softmax=bool(fused_log_softmax)), clamp, fastemit_lambda, delay_penalty)
     _, ready, model = transducers.pose(lattice, targets, logit_lengths, target_lengths, model, validate)
     nodes, frames = lattice.shape[2], torch.arange(batch * max_frames, device=scores.device).view(batch, max_frames)
-    positions = ranges[..., :1].clamp(0, nodes) + torch.arange(width, device=scores.device)
-    is_broken = (ranges.diff(dim=2) != 1).any(2) | (ranges[..., 0] < 0)
-    is_broken &= frames[:1] < ready.frames[:, None]
+    kept = Ranges.of(ranges, lattice, ready, width)
+    positions = kept.positions[..., :1].clamp(0, nodes) + torch.arange(width, device=scores.device)
     listed = torch.where(positions < nodes, frames[..., None] * nodes + positions, -1).int().flatten()
     options = Options(reduction, bool(zero_infinity), torch.is_grad_enabled() and logits.requires_grad)
-    # To the kernels, a broken range makes the utterance's length bad.
-    labels = ready.labels.masked_fill(is_broken.any(1), -1)
     loss, _, scales, *_ = pruned_autograd.forward_operator(
-        scores, listed, ready.targets, ready.frames, labels,
+        scores, listed, ready.targets, ready.frames, kept.labels(ready),
         model.blank, model.softmax, model.delay_penalty, model.fastemit, model.clamp, *options,
     )  # fmt: skip
-    if ready.unchecked is not None and not (scales > 0).all():
-        transducers.explain(lattice, ready, scales, model)
-        is_cramped = (ready.labels > (width - 1) * ready.frames.long()) & (ready.frames > 0)
-        _explain_ranges(ranges, is_broken, is_cramped, ready.frames, ready.labels)
+    kept.explain(lattice, ready, scales, model)
     return kernels.back_home(loss, logits)

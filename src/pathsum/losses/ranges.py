@@ -1,0 +1,54 @@
+"""Checking the ranges that a pruned loss is given."""
+
+import warnings
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from pathsum import arguments, transducers
+from pathsum.arguments import Ready, WholeNumbers
+from pathsum.kernels.steps import Transducer
+
+
+def as_ranges(ranges: WholeNumbers, like: Tensor, width: int | None = None) -> Tensor:
+    found = arguments.as_tensor("ranges", ranges)
+    if found.dim() != 3 or found.shape[:2] != like.shape[:2] or found.shape[2] != (width or found.shape[2] or 1):
+        shape = f"{like.shape[0]}×{like.shape[1]}×{width or 'R'}"
+        raise ValueError(f"ranges must be {shape}, with R at least 1, but has shape {tuple(found.shape)}")
+    return arguments.for_kernels("ranges", found, like.device).long()
+
+
+class Ranges(NamedTuple):
+    positions: Tensor
+    is_broken: Tensor
+    """B×T: the live frames whose positions do not count up by 1."""
+
+    @staticmethod
+    def of(ranges: WholeNumbers, lattice: Tensor, ready: Ready, width: int | None = None) -> "Ranges":
+        positions = as_ranges(ranges, lattice, width)
+        is_live = torch.arange(lattice.shape[1], device=lattice.device) < ready.frames[:, None]
+        return Ranges(positions, ((positions.diff(dim=2) != 1).any(2) | (positions[..., 0] < 0)) & is_live)
+
+    def labels(self, ready: Ready) -> Tensor:
+        """For the kernels, to which a broken range makes the utterance's length bad."""
+        return ready.labels.masked_fill(self.is_broken.any(1), -1)
+
+    def explain(self, lattice: Tensor, ready: Ready, scales: Tensor, model: Transducer) -> None:
+        """After the loss: raise for what was bad, and warn of utterances that the ranges leave no path."""
+        if ready.unchecked is None or (scales > 0).all():
+            return
+        transducers.explain(lattice, ready, scales, model)
+        for b, t in self.is_broken.nonzero()[:1].tolist():
+            raise ValueError(
+                f"ranges[{b}, {t}] is {self.positions[b, t].tolist()}, but must count up by 1 from 0 or more"
+            )
+        width = self.positions.shape[2]
+        for b, (frames, labels) in enumerate(zip(ready.frames.tolist(), ready.labels.tolist(), strict=True)):
+            if frames and labels > (width - 1) * frames:
+                warnings.warn(
+                    f"utterance {b} has {labels} labels in {frames} frames, so a range of {width} leaves it no path: "
+                    f"it needs {-(-labels // frames) + 1}. Its gradient is zero, and its loss is inf, or 0 with "
+                    "zero_infinity",
+                    stacklevel=3,
+                )
