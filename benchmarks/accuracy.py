@@ -52,10 +52,8 @@ def report(title, decoder, clips, references):
     for rows, reference in zip(clips, references, strict=True):
         (found,) = decoder.decode(torch.tensor(rows)[None])
         words = found.lattice.nbest(1)[0].spellings
-        errors, oracle = (
-            errors + scoring.edit_distance(reference, words),
-            oracle + found.lattice.oracle_errors(reference),
-        )
+        errors = errors + scoring.edit_distance(reference, words)
+        oracle = oracle + found.lattice.oracle_errors(reference)
         blocks = difflib.SequenceMatcher(None, words, reference, autojunk=False).get_matching_blocks()
         are_right += [any(first <= i < first + size for first, _, size in blocks) for i in range(len(words))]
         confidences += found.lattice.confidences()

@@ -10,7 +10,9 @@ import torch
 from pathsum.cli import main
 from pathsum.wfst import Decoder, Graph
 from pathsum.wfst.arcs import Fst, rows
+from pathsum.wfst.building import lexicon as lexicons
 from pathsum.wfst.building import topology
+from pathsum.wfst.tokens import Tokens
 from tests.graphs import SAVED_AS, frames
 from tests.reference import wfst as reference
 
@@ -102,8 +104,8 @@ def test_an_added_word_can_be_boosted(build):
 
 @pytest.mark.parametrize("how", SAVED_AS)
 def test_a_lexicon_names_its_words_however_the_files_were_saved(build, how):
-    lexicon = "DR D O C T O R |\nDR D R |\nTWO T U\nTOO T U\nNY N U | Y\nODD 1 2\nunused A\ne\u0301 E\n"
-    graph = build(lm=unigrams(["dr", "TWO", "TOO", "NY", "ODD", "É"]), lexicon=lexicon, saved=SAVED_AS[how])
+    entries = "DR D O C T O R |\nDR D R |\nTWO T U\nTOO T U\nNY N U | Y\nODD 1 2\nunused A\ne\u0301 E\n"
+    graph = build(lm=unigrams(["dr", "TWO", "TOO", "NY", "ODD", "É"]), lexicon=entries, saved=SAVED_AS[how])
     found = best(graph, "D O C T O R | T U | N U | Y | D R | E")
     assert (found.text, found.spans) == ("dr TWO NY dr É", ((0, 6), (7, 9), (10, 14), (15, 17), (18, 19)))
 
@@ -185,6 +187,25 @@ def test_a_mangled_model_is_refused_before_kaldilm_sees_it(build, capfd):
         assert graph is not None or err.startswith("pathsum: lm")
         built += graph is not None
     assert 0 < built < 60
+
+
+def test_mangled_tokens_and_lexicons_are_refused_or_give_columns(tmp_path):
+    texts = {"tokens": "<blk> 0\n| 1\nA 2\né 3\n#0 4\n".encode(), "lexicon": "a A |\naé A é\n".encode()}
+    chance, refusals = random.Random(0), []
+    for _ in range(500):
+        name = chance.choice(list(texts))
+        at, bytes_in = chance.randrange(len(texts[name])), chance.choices(b'\0\n \t\xff{"9#A', k=chance.randrange(3))
+        for each, text in (texts | {name: texts[name][:at] + bytes(bytes_in) + texts[name][at + 1 :]}).items():
+            (tmp_path / each).write_bytes(text)
+        try:
+            tokens = Tokens.read(tmp_path / "tokens")
+            spellings = lexicons.read(tmp_path / "lexicon", tokens)("a")
+        except ValueError as error:
+            refusals.append(str(error).startswith(str(tmp_path)))
+        else:
+            assert all(column != tokens.blank and tokens.names[column] for each in spellings for column in each)
+    assert all(refusals)
+    assert 50 < len(refusals) < 450
 
 
 def test_the_shared_model_beats_greedy_decoding(shared, tmp_path):

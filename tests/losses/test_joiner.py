@@ -238,6 +238,12 @@ def test_compiles_as_one_graph(native):
         assert_close(step(inputs, transcripts, fast), step(inputs, transcripts))
 
 
+def test_dropout_compiles_and_draws_a_new_mask_each_time(native):
+    inputs, transcripts = problem([9, 5], [3, 2], 7, 16, device=native)
+    fast = torch.compile(pathsum.joint_rnnt_loss, fullgraph=True, backend="aot_eager")
+    assert not torch.equal(*(step(inputs, transcripts, fast, dropout=0.3)[0] for _ in range(2)))
+
+
 def test_syncs_and_graph_capture(card):
     inputs, transcripts = problem([40, 30], [9, 4], 12, 64, device=card)
     step(inputs, transcripts, dropout=0.1)

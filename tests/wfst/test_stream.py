@@ -153,6 +153,7 @@ def test_a_bad_stream_harms_no_other(native, monkeypatch):
     assert [(each.words, each.failed) for each in decoder.advance(streams, scores)] == [((), True)] * 2 + [
         ((1, 1, 1), False)
     ]
+    assert decoder._habits.scratch <= 2
     with pytest.raises(ValueError, match="utterance 1 makes more than 16,384 tokens in frame 1"):
         decoder.finish(streams)
     broken, sound = decoder.finish(streams[::2])
@@ -188,10 +189,8 @@ def test_misuse_is_an_error_that_changes_nothing(monkeypatch):
 def test_a_bonus_counts_once_for_each_whole_word(device, interpreted, place):
     if interpreted and place != 2:
         pytest.skip("one place is enough for the interpreter")
-    decoder, scores = (
-        words_decoder(dict.fromkeys(["CAT", "CAP", "SAT"], place), device),
-        frames("C A T | S A T |", TOKENS),
-    )
+    decoder = words_decoder(dict.fromkeys(["CAT", "CAP", "SAT"], place), device)
+    scores = frames("C A T | S A T |", TOKENS)
     scores[0, 2, TOKENS.index("P")] = -3
     boosts = (
         [{"CAP": 4, "SAT": 0.5}] if interpreted else [{"CAP": 4, "SAT": 0.5}, None, {"CAP": 2}, {"cap": 15}, {2: 4}]

@@ -1,4 +1,4 @@
-"""The two back ends. `cpu/` and `gpu/` hold the same modules, functions and signatures.
+"""The two back ends. `cpu/` and `gpu/` hold the same modules, functions and signatures, but for `on_host`'s.
 
 Kernels take tensors and return tensors. They are memory-safe whatever the values of targets and
 lengths, and answer a bad utterance with NaN; errors and policy belong to their callers.

@@ -90,10 +90,8 @@ def joint_rnnt_loss(
     tensor(7.3540)
     """
     arguments.check_reduction(reduction)
-    joiner, big_blanks = (
-        as_joiner(activation, dropout),
-        transducers.as_durations("big_blank_durations", big_blank_durations, 2),
-    )
+    joiner = as_joiner(activation, dropout)
+    big_blanks = transducers.as_durations("big_blank_durations", big_blank_durations, 2)
     variant = Transducer(
         blank, big_blanks, () if durations is None else tdt_durations(durations), bool(fused_log_softmax), sigma
     )
@@ -103,14 +101,11 @@ def joint_rnnt_loss(
     lattice = transducers.lattice_like(encoder, predictor.shape[1], len(matrix))
     model = with_options(variant, clamp, fastemit_lambda, delay_penalty)
     _, ready, model = transducers.pose(lattice, targets, logit_lengths, target_lengths, model, validate)
-    seed = (
-        torch.randint(2**31, (2,), device=matrix.device)
-        if joiner.dropout
-        else ready.frames.new_zeros(2, dtype=torch.int64)
-    )
-    options = Options(
-        reduction, bool(zero_infinity), torch.is_grad_enabled() and any(each.requires_grad for each in inputs)
-    )
+    seed = matrix.new_zeros(2, dtype=torch.int64)
+    if joiner.dropout:
+        seed = torch.randint_like(seed, 2**31)
+    needs_gradient = torch.is_grad_enabled() and any(each.requires_grad for each in inputs)
+    options = Options(reduction, bool(zero_infinity), needs_gradient)
     kept, inside = None if ranges is None else Ranges.of(ranges, lattice, ready), None
     if kept is not None:
         positions = torch.arange(lattice.shape[2], device=lattice.device)

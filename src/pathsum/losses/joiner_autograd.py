@@ -46,10 +46,8 @@ def gradient_operator(
     sigma: float, delay_penalty: float, fastemit: float, clamp: float,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
     model = model_of(blank, big_blanks, durations, softmax, sigma, delay_penalty, fastemit, clamp)
-    layer, (targets, *state) = (
-        Layer(encoder, predictor, weight, bias, seed, inside),
-        (part.contiguous() for part in saved),
-    )
+    layer = Layer(encoder, predictor, weight, bias, seed, inside)
+    targets, *state = (part.contiguous() for part in saved)
     with torch.autocast(weight.device.type, enabled=False):
         return joiner_chunks.gradients(
             layer, Joiner(activation, dropout), incoming, targets, TransducerState(*state), model, skip, validate

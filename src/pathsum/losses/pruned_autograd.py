@@ -23,15 +23,11 @@ def forward_operator(
     blank: int, softmax: bool, delay_penalty: float, fastemit: float, clamp: float,
     reduction: str, zero_infinity: bool, keep: bool,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
-    model, options = (
-        Transducer(blank, (), (), softmax, 0.0, delay_penalty, fastemit, clamp),
-        Options(reduction, zero_infinity, keep),
-    )
+    model = Transducer(blank, (), (), softmax, 0.0, delay_penalty, fastemit, clamp)
+    options = Options(reduction, zero_infinity, keep)
     lattice, stages = lattice_of(logits, targets), kernels.load("transducer", logits.device)
-    state, (targets, frames, labels) = (
-        TransducerState.allocate(lattice, 2),
-        (t.contiguous() for t in (targets, frames, labels)),
-    )
+    state = TransducerState.allocate(lattice, 2)
+    targets, frames, labels = (t.contiguous() for t in (targets, frames, labels))
     state.norms.zero_()
     state.arcs.fill_(NO_ARC)
     stages.prepare(lattice, targets, frames, labels, state, model, options.share(len(logits)))
@@ -49,14 +45,10 @@ def gradient_operator(
     logits: Tensor, incoming: Tensor, saved: Sequence[Tensor],
     blank: int, softmax: bool, delay_penalty: float, fastemit: float, clamp: float,
 ) -> Tensor:  # fmt: skip
-    model, result = (
-        Transducer(blank, (), (), softmax, 0.0, delay_penalty, fastemit, clamp),
-        logits.new_empty(logits.shape),
-    )
-    (listed, targets, *state), rows = (
-        (part.contiguous() for part in saved),
-        (as_listed(t.flatten(0, 2)) for t in (logits, result)),
-    )
+    model = Transducer(blank, (), (), softmax, 0.0, delay_penalty, fastemit, clamp)
+    result = logits.new_empty(logits.shape)
+    listed, targets, *state = (part.contiguous() for part in saved)
+    rows = (as_listed(t.flatten(0, 2)) for t in (logits, result))
     stages = kernels.load("transducer", logits.device)
     stages.gradient(*rows, incoming.expand(len(logits)), targets, TransducerState(*state), model, listed)
     return result

@@ -22,6 +22,9 @@ _TABLES = {"bounds": "<i4", "arcs": "<i4", "finals": "<f4", "columns": "<i4", "r
 
 
 def holds_one(path: Path) -> bool:
+    """A pipe counts as none: looking into it would lose its head."""
+    if path.is_fifo():
+        return False
     with files.unpacked(path) as file:
         return bool(file.peek(len(MAGIC)).startswith(MAGIC))
 

@@ -43,6 +43,11 @@ def _records(rows: Array) -> Array:
     return rows.view(STREAM).reshape(-1)
 
 
+def _widest(streams: Array) -> int:
+    """A stream that has failed needs no room, however wide it was."""
+    return int(streams["most_made"].max(initial=0, where=streams["status"] < NO_TOKENS))
+
+
 @dataclasses.dataclass
 class Habits:
     """What a decoder's last search needed, as a guess for its next. No result depends on it."""
@@ -51,11 +56,11 @@ class Habits:
     arcs_a_frame: float = 0.0
 
     def learn(self, streams: Array) -> None:
-        self.scratch = _power_of_two(streams["most_made"].max(initial=0) * 1.5)
+        self.scratch = _power_of_two(_widest(streams) * 1.5)
         self.arcs_a_frame = streams["followed"].sum() / max((streams["frame"] - streams["skipped"]).sum(), 1)
 
     def room_for(self, streams: Array) -> int:
-        return min(max(self.scratch, _power_of_two(streams["most_made"].max()), LEAST_SCRATCH), MOST_SCRATCH)
+        return min(max(self.scratch, _power_of_two(_widest(streams)), LEAST_SCRATCH), MOST_SCRATCH)
 
 
 @dataclasses.dataclass(slots=True)

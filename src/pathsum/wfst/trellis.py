@@ -122,10 +122,8 @@ class Links:
         weights[is_end] = layout.finals[links[searches.ARC, is_end]] if self.reached_final else 0
         scores[is_end] = self.skipped_score
         layers = np.cumsum(np.diff(groups >> 1, prepend=-2) != 0)
-        sources, targets = (
-            (layers - 1 + (groups & 1)) << 32 | links[searches.SOURCE],
-            layers << 32 | links[searches.TARGET],
-        )
+        sources = (layers - 1 + (groups & 1)) << 32 | links[searches.SOURCE]
+        targets = layers << 32 | links[searches.TARGET]
         labels, words = arcs[:, searches.LABEL], arcs[:, searches.WORD]
         bonuses = self.boost.on(words) if self.boost else np.zeros(len(words))
         whole = Trellis(groups, sources, targets, labels, words, weights, scores, bonuses).part(slice(None))

@@ -80,10 +80,8 @@ def read_paths(
             places[count], owned[count] = i, segment
             count += path[i, 1] != 0
         for k in range(count):
-            first, last = (
-                openers[k if count == segments else owned[k]],
-                openers[(k if count == segments else owned[k]) + 1],
-            )
+            segment = k if count == segments else owned[k]
+            first, last = openers[segment], openers[segment + 1]
             if count != segments and k > 0 and owned[k - 1] == owned[k]:
                 first = places[k]
             if count != segments and k + 1 < count and owned[k + 1] == owned[k]:

@@ -78,10 +78,8 @@ def _mark(stream: Any, links: Array, extras: Array, layers: Array) -> None:
 def prune_streams(begin: int, end: int, streams: Array, finals: Array, extras: Array, layers: Array) -> None:
     for b in range(begin, end):
         stream = streams[b]
-        links, is_last = (
-            rows_at(stream.links, LINK_COLUMNS, stream.link_room),
-            stream.finishing and stream.frame == stream.end,
-        )
+        links = rows_at(stream.links, LINK_COLUMNS, stream.link_room)
+        is_last = stream.finishing and stream.frame == stream.end
         for token in range(min(stream.most_made, layers.shape[1])):
             layers[0, token] = layers[1, token] = -1
         _from_tokens(stream, links, finals, is_last != 0, extras, layers)

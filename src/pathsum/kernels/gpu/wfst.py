@@ -68,11 +68,9 @@ def _advance(
     stream: tl.tensor, work: tl.tensor, room: tl.tensor, bounds: tl.tensor, arcs: tl.tensor, columns: tl.tensor,
     scores: tl.tensor, frame_stride: tl.tensor, entry: tl.tensor, LANES: tl.constexpr,
 ) -> None:  # fmt: skip
-    link_room, links, skipped_score = (
-        whole(stream, at.LINK_ROOM),
-        whole(stream, at.LINK_COUNT),
-        double(stream, at.SKIPPED_SCORE),
-    )
+    link_room = whole(stream, at.LINK_ROOM)
+    links = whole(stream, at.LINK_COUNT)
+    skipped_score = double(stream, at.SKIPPED_SCORE)
     beam, width = double(stream, at.BEAM).to(tl.float32), double(stream, at.WIDTH).to(tl.float32)
     max_active, min_active = whole(stream, at.MAX_ACTIVE), whole(stream, at.MIN_ACTIVE)
     frame, first, end = whole(stream, at.FRAME), whole(stream, at.FIRST), whole(stream, at.END)
@@ -80,12 +78,10 @@ def _advance(
     blank, was_sure, skipped = whole(stream, at.BLANK), whole(stream, at.WAS_SURE) != 0, whole(stream, at.SKIPPED)
     kept, followed = tl.load(stream + at.KEPT), tl.load(stream + at.FOLLOWED)
     most_kept, most_made = whole(stream, at.MOST_KEPT), whole(stream, at.MOST_MADE)
-    history, offset, status, side = (
-        at.address(stream, at.HISTORY),
-        double(stream, at.OFFSET),
-        whole(stream, at.STATUS),
-        0,
-    )
+    history = at.address(stream, at.HISTORY)
+    offset = double(stream, at.OFFSET)
+    status = whole(stream, at.STATUS)
+    side = 0
     total = _load_tokens(work, room, row_of(history, nodes), tokens, bounds, entry, LANES)
     while (frame < end) & (status == READY):
         row = scores + tl.maximum(frame - first, 0) * frame_stride

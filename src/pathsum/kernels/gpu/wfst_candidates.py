@@ -91,11 +91,9 @@ def _expand(
     entries: tl.tensor, total: tl.tensor, made: tl.tensor, best: tl.tensor, limit: tl.tensor, LANES: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
     """Follow the frontier's `total` arcs, one a lane whatever the degrees: each finds its owner by bisection."""
-    pairs, boosted, has_links = (
-        arcs.to(tl.pointer_type(tl.int64)),
-        whole(stream, BOOST_COUNT),
-        whole(stream, LINK_ROOM) > 0,
-    )
+    pairs = arcs.to(tl.pointer_type(tl.int64))
+    boosted = whole(stream, BOOST_COUNT)
+    has_links = whole(stream, LINK_ROOM) > 0
     scale, penalty = double(stream, SCALE).to(tl.float32), double(stream, PENALTY).to(tl.float32)
     for at in range(0, total, LANES):
         i = at + tl.arange(0, LANES)

@@ -35,14 +35,10 @@ def add_links(
     for first in range(0, made, LANES):
         i = first + tl.arange(0, LANES)
         cost = as_float(tl.load(work + room * at.COSTS + i, i < made, 0))
-        arc, source = (
-            tl.load(work + room * at.ARCS + i, i < made, 0),
-            tl.load(work + room * at.SOURCES + i, i < made, 0),
-        )
-        score, holder = (
-            tl.load(work + room * at.SCORES + i, i < made, 0),
-            tl.load(work + room * at.HOLDERS + i, i < made, 0),
-        )
+        arc = tl.load(work + room * at.ARCS + i, i < made, 0)
+        source = tl.load(work + room * at.SOURCES + i, i < made, 0)
+        score = tl.load(work + room * at.SCORES + i, i < made, 0)
+        holder = tl.load(work + room * at.HOLDERS + i, i < made, 0)
         best = tl.load(bests_of(work, room) + holder, volatile=True)
         winner, slack, is_epsilon = best.to(tl.int32), cost - cost_in(best), (i >= read) & (i < made)
         target = tl.load(work + room * at.RANKS + winner, (i < made) & (cost <= limit) & (slack <= beam), -1)
@@ -111,11 +107,9 @@ def prune_kernel(
     extras, lanes = scratch + tl.program_id(0).to(tl.int64) * 2 * room, tl.arange(0, LANES)
     for index in range(tl.program_id(0), count, tl.num_programs(0)):
         stream = streams + (tl.zeros([], tl.int64) + index) * at.RECORD
-        links, link_room, first = (
-            at.address(stream, at.LINKS),
-            tl.load(stream + at.LINK_ROOM),
-            whole(stream, at.LINK_FIRST),
-        )
+        links = at.address(stream, at.LINKS)
+        link_room = tl.load(stream + at.LINK_ROOM)
+        first = whole(stream, at.LINK_FIRST)
         beam, is_last = double(stream, at.LATTICE_BEAM).to(tl.float32), at.has_finished(stream)
         for token in range(0, tl.minimum(whole(stream, at.MOST_MADE), room), LANES):
             for side in tl.static_range(2):

@@ -28,10 +28,8 @@ def with_spelling(graph: Fst, tokens: Tokens, spellings: list[Spelling]) -> Fst:
         contexts[usable] = np.arange(len(usable))
     count = contexts.max() + 1
     # Column `size` is a word's end.
-    joined, counts = (
-        np.array([column for spelling in spellings for column in (*spelling, size)]),
-        np.zeros((count, size + 1)),
-    )
+    joined = np.array([column for spelling in spellings for column in (*spelling, size)])
+    counts = np.zeros((count, size + 1))
     inside = np.flatnonzero(joined < size)
     np.add.at(counts, (contexts[joined[inside]], joined[inside + 1]), 1)
     first_costs = _costs(np.bincount([spelling[0] for spelling in spellings], minlength=size)[firsts])
