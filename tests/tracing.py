@@ -7,10 +7,10 @@ import warnings
 import torch
 
 
-def compiled(function, device):
-    """Inductor needs a C++ compiler on the CPU; without one, stop after tracing both passes."""
+def compiled(function, device, is_large=False):
+    """On the CPU, Inductor needs a C++ compiler, and is slow on a large graph: then stop after tracing both passes."""
     torch.compiler.reset()
-    can_build = device.type == "cuda" or shutil.which("g++")
+    can_build = device.type == "cuda" or (shutil.which("g++") and not is_large)
     return torch.compile(function, fullgraph=True, backend="inductor" if can_build else "aot_eager")
 
 
