@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 
-from pathsum.wfst import Decoder, Graph, openfst, symbols
+from pathsum.wfst import Decoder, Graph, fst_text, openfst, symbols
 from tests.graphs import COLUMNS, SAVED_AS, SPELLING, ctc_fst, frames, graph_of, random_fst
 from tests.reference.wfst import Fst
 
@@ -65,6 +65,35 @@ def test_openfst_reads_what_we_write(tiny, tmp_path):
         openfst.write(file, openfst.read(io.BytesIO((tiny / "const.fst").read_bytes())))
     ours, theirs = (kaldifst.StdVectorFst.read(str(path)).to_str() for path in (tmp_path / "a", tiny / "vector.fst"))
     assert ours == theirs
+
+
+def test_the_fast_reading_of_plain_numbers_agrees_with_the_general_one():
+    chance, taken = random.Random(0), 0
+    whole = ["0", "7", "12", "999999999"] * 6 + ["1000000000", "007", "-1", "1.0", "1e+1", "a"]
+    reals = [
+        "0.5",
+        "-12.25",
+        "3.",
+        "1.5e-07",
+        "-2e+3",
+        "0.000123456791",
+        "-0",
+        "1e",
+        "1e-",
+        "-",
+        ".5",
+        "1e+40",
+        "1" * 20,
+    ]
+    for _ in range(600):
+        count = chance.randint(1, 6)
+        fields = [chance.choice(reals if (i, count) in [(1, 2), (4, 5)] else whole) for i in range(count)]
+        fast, general = ([fst_text._Labels("", None) for _ in "io"] for _ in range(2))
+        if found := fst_text._plain_block(1, block := b"\n" + " \t".join(fields).encode(), *fast):
+            np.testing.assert_equal(found, fst_text._any_block(1, block, *general))
+            assert [labels.seen for labels in fast] == [labels.seen for labels in general]
+            taken += 1
+    assert 100 < taken < 300
 
 
 def test_far_state_numbers_cost_no_memory(tmp_path):

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from pathsum.files import shown, text_blocks
-from pathsum.wfst.arcs import MOST_STATES, Array, Fst, rows
+from pathsum.wfst.arcs import MOST_STATES, Array, Fst, host_kernels, rows
 
 
 def _numbers(convert: Callable[[bytes], Any], fields: Array, lines: Array, is_good: Any, what: str) -> Array:
@@ -45,6 +45,11 @@ class _Labels:
     def add(self, fields: Array) -> None:
         self.places.append(np.fromiter(map(self.seen.__getitem__, fields), np.int32, len(fields)))
 
+    def add_numbers(self, numbers: Array) -> None:
+        distinct = np.unique(numbers)
+        places = np.array([self.seen[b"%d" % number] for number in distinct.tolist()], np.int32)
+        self.places.append(places[np.searchsorted(distinct, numbers)])
+
     def resolve(self, lines: Array) -> Array:
         places = np.concatenate(self.places)
         known = {name: int(name) for name in self.seen if name.isdigit() and len(name) <= 10 and int(name) < 2**31}
@@ -68,25 +73,45 @@ def _field_counts(block: bytes) -> Array:
     return np.diff(np.searchsorted(starts, np.flatnonzero(data == 10)), prepend=0)
 
 
+def _plain_block(first: int, block: bytes, inputs: _Labels, outputs: _Labels) -> tuple[Array, ...] | None:
+    """Sources, destinations, weights, which lines are arcs, and their numbers; or None, unless all is plain numbers."""
+    counts = np.zeros(block.count(b"\n") + 2, np.int64)
+    values = np.zeros((len(counts), 5))
+    if not host_kernels().read_numbers(np.frombuffer(block + b"\n\n", np.uint8), counts, values):
+        return None
+    lines = np.flatnonzero(counts)
+    values, is_arc = values.take(lines, 0), counts[lines] >= 4
+    arcs = values.compress(is_arc, 0)[:, 1:4].astype(np.int32)
+    inputs.add_numbers(arcs[:, 1])
+    outputs.add_numbers(arcs[:, 2])
+    weights = np.where(is_arc, values[:, 4], values[:, 1])
+    return values[:, 0].astype(np.int32), arcs[:, 0].copy(), weights, is_arc, first + lines
+
+
+def _any_block(first: int, block: bytes, inputs: _Labels, outputs: _Labels) -> tuple[Array, ...]:
+    """The same, several times slower, for names, for rarer forms of numbers, and to say what is wrong."""
+    counts = _field_counts(block)
+    lines, counts = first + np.flatnonzero(counts), counts[counts > 0]
+    for i in np.flatnonzero((counts == 3) | (counts > 5)):
+        raise ValueError(
+            f"line {lines[i]}: has {counts[i]} fields, but in OpenFst's text an arc has 4 or 5, and a final state "
+            "1 or 2"
+        )
+    fields, at = np.array(block.split(), object), np.cumsum(counts) - counts
+    is_arc, has_weight, weights = counts >= 4, (counts == 2) | (counts == 5), np.zeros(len(counts))
+    sources, destinations = _states(fields[at], lines), _states(fields[at[is_arc] + 1], lines[is_arc])
+    last = fields[(at + counts - 1)[has_weight]]
+    weights[has_weight] = _numbers(float, last, lines[has_weight], lambda x: x > -3e38, "a weight")
+    inputs.add(fields[at[is_arc] + 2])
+    outputs.add(fields[at[is_arc] + 3])
+    return sources, destinations, np.where(weights > 3e38, np.inf, weights), is_arc, lines
+
+
 def read(file: Any, tokens: Mapping[int, str] | None, words: Mapping[int, str] | None) -> Fst:
     inputs, outputs = _Labels("tokens", tokens), _Labels("words", words)
-    pieces = []
-    for first, block in text_blocks(file):
-        counts = _field_counts(block)
-        lines, counts = first + np.flatnonzero(counts), counts[counts > 0]
-        for i in np.flatnonzero((counts == 3) | (counts > 5)):
-            raise ValueError(
-                f"line {lines[i]}: has {counts[i]} fields, but in OpenFst's text an arc has 4 or 5, and a final state "
-                "1 or 2"
-            )
-        fields, at = np.array(block.split(), object), np.cumsum(counts) - counts
-        is_arc, has_weight, weights = counts >= 4, (counts == 2) | (counts == 5), np.zeros(len(counts))
-        sources, destinations = _states(fields[at], lines), _states(fields[at[is_arc] + 1], lines[is_arc])
-        last = fields[(at + counts - 1)[has_weight]]
-        weights[has_weight] = _numbers(float, last, lines[has_weight], lambda x: x > -3e38, "a weight")
-        inputs.add(fields[at[is_arc] + 2])
-        outputs.add(fields[at[is_arc] + 3])
-        pieces.append((sources, destinations, np.where(weights > 3e38, np.inf, weights), is_arc, lines))
+    pieces = [
+        _plain_block(*block, inputs, outputs) or _any_block(*block, inputs, outputs) for block in text_blocks(file)
+    ]
     if not any(len(piece[0]) for piece in pieces):
         raise ValueError("is empty")
     sources, destinations, weights, is_arc, lines = map(np.concatenate, zip(*pieces, strict=True))

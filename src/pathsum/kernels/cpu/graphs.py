@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from pathsum.kernels.cpu.launch import Array, kernel
+from pathsum.kernels.cpu.launch import Array, kernel, step
 from pathsum.kernels.searches import DESTINATION, LABEL
 
 
@@ -90,3 +90,50 @@ def negative_cycle(sources: Array, destinations: Array, weights: Array, costs: A
             if state >= 0 and visits[state] == walk:
                 return int(state)
             walk += 1
+
+
+@step
+def _digits(text: Array, at: int, value: int) -> tuple[int, int]:
+    while 48 <= text[at] <= 57 and value < 10**15:
+        at, value = at + 1, 10 * value + text[at] - 48
+    return at, value
+
+
+@step
+def _decimal(text: Array, begin: int) -> tuple[int, float, bool]:
+    """Where a number ends, its value, and whether it is a plain whole one. The value is NaN if there is no number."""
+    first = begin + (text[begin] == ord("-"))
+    point, value = _digits(text, first, 0)
+    at, value = _digits(text, point + 1, value) if text[point] == ord(".") else (point, value)
+    power, is_number = min(point + 1 - at, 0), point > first
+    if text[at] == ord("e") and (text[at + 1] == ord("-") or text[at + 1] == ord("+")):
+        sign, after = 44 - np.int64(text[at + 1]), at + 2
+        at, exponent = _digits(text, after, 0)
+        power, is_number = power + sign * min(exponent, 99), is_number and at > after
+    is_whole = at == point and first == begin and value < 10**9 and (text[first] != ord("0") or at == first + 1)
+    size = value * 10.0**power if power >= 0 else value / 10.0**-power
+    return at, (size if first == begin else -size) if is_number and size < 1e30 else np.nan, is_whole
+
+
+@kernel
+def read_numbers(text: Array, counts: Array, values: Array) -> bool:
+    """Each line's count of fields and their values, if the text is nothing but arcs and final states in plain numbers.
+
+    The text ends in two line ends. `counts` starts as zeros, and so does `values`, which is five wide.
+    """
+    at = line = broken = 0
+    while at < len(text):
+        if text[at] == 10:
+            # Only a weight, the second of two fields or the fifth, may be other than whole.
+            if counts[line] == 3 or broken & ~(2 if counts[line] == 2 else 16):
+                return False
+            at, line, broken = at + 1, line + 1, 0
+        elif text[at] == 32 or text[at] == 9:
+            at += 1
+        else:
+            at, value, is_whole = _decimal(text, at)
+            if counts[line] == 5 or value != value or not (text[at] == 32 or text[at] == 9 or text[at] == 10):
+                return False
+            values[line, counts[line]], broken = value, broken | (not is_whole) << counts[line]
+            counts[line] += 1
+    return True
