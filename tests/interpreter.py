@@ -4,7 +4,7 @@ import dataclasses
 
 import numpy as np
 from triton.runtime import interpreter
-from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder, ReduceOps
+from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder, ReduceOps, ScanOps
 
 
 def _set_up_once_a_launch():
@@ -42,10 +42,16 @@ def _reduce(self, inputs):
     return self.min_max(inputs[0], np.max)
 
 
+def _scan(self, inputs):
+    """The only scan of our own is a running maximum."""
+    assert self.combine_fn.__name__ == "_larger"
+    return [self.to_tensor(np.maximum.accumulate(inputs[0].handle.data, self.axis), inputs[0].dtype)]
+
+
 def prepare():
     _set_up_once_a_launch()
     _remember_types()
-    ReduceOps.generic_reduce = _reduce
+    ReduceOps.generic_reduce, ScanOps.generic_scan = _reduce, _scan
     # Outside debug mode it works out every sum's overflow, and then ignores it.
     builder = interpreter.interpreter_builder
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)

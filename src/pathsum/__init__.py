@@ -2,6 +2,7 @@
 
 from pathsum import nn, search, wfst
 from pathsum.align.forced import forced_align
+from pathsum.align.lines import LineAlignment, align_lines
 from pathsum.align.spans import TokenSpan, merge_tokens
 from pathsum.align.transducer import rnnt_align
 from pathsum.losses.ctc import ctc_loss, ctc_occupancy
@@ -17,7 +18,9 @@ from pathsum.search.topk import topk
 __version__ = "0.1.0"
 __all__ = [
     "Hypothesis",
+    "LineAlignment",
     "TokenSpan",
+    "align_lines",
     "beam_search",
     "beam_step",
     "ctc_loss",

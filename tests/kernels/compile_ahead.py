@@ -10,7 +10,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 import pathsum
-from pathsum.kernels import gpu
+from pathsum.kernels import gpu, line_blocks
 from pathsum.kernels.gpu.launch import Kernel
 from pathsum.kernels.searches import STREAM
 from pathsum.kernels.steps import RELU, TANH, Joiner
@@ -54,6 +54,12 @@ def loss_calls():
         else:
             variant = pathsum.tdt_loss if from_logits else pathsum.multiblank_rnnt_loss
             variant(*call, [0, 1, 3] if from_logits else [4], validate=False).backward()
+
+
+def line_calls():
+    kernels, scores = pathsum.kernels.load("lines", torch.device("cuda")), torch.zeros(2000, 4)
+    lanes = torch.zeros(4, kernels.TILE_LANES, dtype=torch.int32)
+    line_blocks.best_states(kernels, line_blocks.Problem(scores, scores.double(), lanes), 1)
 
 
 def joiner_calls():
@@ -103,6 +109,7 @@ def main(name):
     Kernel.__call__, pathsum.kernels.backend = launch, lambda device: "gpu"
     pretend_card(name)
     loss_calls()
+    line_calls()
     joiner_calls()
     search_calls()
     decoding_calls()
