@@ -16,7 +16,7 @@ import torch
 from benchmarks import tables
 from benchmarks.measure import Meter
 
-JOBS = ["ctc", "align", "transducer", "joiner", "logsumexp", "topk", "beam", "generate", "wfst", "streaming"]
+JOBS = ["ctc", "align", "lines", "transducer", "joiner", "logsumexp", "topk", "beam", "generate", "wfst", "streaming"]
 FIRST_CALL = """
 import time, torch
 from benchmarks import {job}

@@ -36,6 +36,10 @@ def kaldi_decoder():
     return _optional("kaldi_decoder", "Kaldi", "install kaldi-decoder and kaldifst")
 
 
+def ctc_segmentation():
+    return _optional("ctc_segmentation", "ctc-segmentation", "install ctc-segmentation")
+
+
 def riva_decoder():
     return _optional("riva.asrlib.decoder.python_decoder", "Riva", "install riva-asrlib-decoder")
 

@@ -13,6 +13,8 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 LONGEST_LINE = 1 << 20
+DRAFT = ".pathsum-"
+"""What an unfinished file's name begins with."""
 _BLOCK = 1 << 20
 
 
@@ -69,6 +71,22 @@ def shown(field: bytes) -> str:
     return repr(field.decode(errors="replace")[:40])
 
 
+def describe(error: BaseException) -> str:
+    """An error in one line."""
+    if isinstance(error, OSError) and error.filename is not None:
+        return f"{error.filename}: {error.strerror}"
+    return " ".join(str(error).splitlines()) or type(error).__name__
+
+
+def check_folder(path: Path) -> None:
+    """Refuse a folder that cannot be made or written to."""
+    nearest = next(folder for folder in (path.absolute(), *path.absolute().parents) if os.path.lexists(folder))
+    if not nearest.is_dir():
+        raise NotADirectoryError(f"{nearest}: is not a folder")
+    if not os.access(nearest, os.W_OK):
+        raise PermissionError(f"{nearest}: is not writable")
+
+
 def check_writable(path: Path, *inputs: Path | None) -> None:
     """Refuse a place that cannot or must not be written to; a caller may ask before its slow work."""
     if path.is_dir():
@@ -89,7 +107,7 @@ def written_whole(path: Path) -> Iterator[BinaryIO]:
     """A file that appears whole or not at all."""
     check_writable(path)
     target = path.resolve()
-    draft = target.with_name(f".pathsum-{uuid.uuid4().hex}")
+    draft = target.with_name(DRAFT + uuid.uuid4().hex)
     try:
         with draft.open("xb") as file:
             yield file

@@ -7,13 +7,8 @@ import sys
 from collections.abc import Sequence
 
 import pathsum
-from pathsum.cli import align, common, graph, info, transcribe
-
-
-def _describe(error: Exception) -> str:
-    if isinstance(error, OSError) and error.filename is not None:
-        return f"{error.filename}: {error.strerror}"
-    return " ".join(str(error).splitlines()) or type(error).__name__
+from pathsum import files
+from pathsum.cli import align, align_corpus, common, cut, graph, info, transcribe
 
 
 def _never_fail_to_print() -> None:
@@ -28,18 +23,18 @@ def main(words: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser("pathsum", description=pathsum.__doc__, allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"pathsum {pathsum.__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for command in (align, transcribe, graph, info):
-        name = command.__name__.rpartition(".")[2]
+    for command in (align, cut, align_corpus, transcribe, graph, info):
+        name = command.__name__.rpartition(".")[2].replace("_", "-")
         command.add_arguments(common.add_command(commands, name, command.__doc__, run=command.run))
-    options = parser.parse_args(words)
+    options, status = parser.parse_args(words), 0
     try:
-        options.run(options)
+        status = options.run(options) or 0
         sys.stdout.flush()
     except BrokenPipeError:  # The reader, such as `head`, has had enough.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except (OSError, ValueError, ModuleNotFoundError, MemoryError) as error:
-        print(f"pathsum: {_describe(error)}", file=sys.stderr)
+        print(f"pathsum: {files.describe(error)}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130
-    return 0
+    return status

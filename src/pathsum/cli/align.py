@@ -3,35 +3,42 @@
 import argparse
 from pathlib import Path
 
-from pathsum.cli import common
+from pathsum import files
+from pathsum.cli import aligning, common
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("audio", metavar="AUDIO", type=Path, help="a WAV, FLAC, MP3, Ogg or M4A file")
-    parser.add_argument("text", metavar="TEXT", type=Path, help="a plain text file of the words spoken")
-    common.add_model(parser)
-    common.add_device(parser)
-    parser.add_argument("-o", "--output", metavar="OUT.json", type=Path, help="also write the words as JSON")
+    parser.add_argument("audio", metavar="AUDIO", type=Path, nargs="?", help="a WAV, FLAC, MP3, Ogg or M4A file")
+    parser.add_argument("text", metavar="TEXT", type=Path, help="plain text, SRT or WebVTT")
+    parser.add_argument(
+        "-o",
+        "--output",
+        metavar="FILE",
+        type=Path,
+        action="append",
+        default=[],
+        help="write .json, .srt, .vtt, .ass, .TextGrid, .ctm, .html, .txt (Audacity), .jsonl (NeMo) "
+        "or .jsonl.gz (Lhotse); may be repeated",
+    )
+    aligning.add_options(parser)
+    aligning.add_emissions(parser)
 
 
 def run(options: argparse.Namespace) -> None:
-    for path in (options.audio, options.text):
-        path.stat()
+    inputs = aligning.inputs_of(options)
     common.quiet_transformers()
-    from pathsum.speech import Aligner
-    from pathsum.speech.alignment import check_destination
-    from pathsum.speech.text import read_text
+    from pathsum.speech import alignment, output
 
-    if not options.text.is_fifo():
-        read_text(options.text)
-    common.check_audio(options.audio)
-    if options.output:
-        check_destination(options.output, options.audio, options.text)
-    aligner = Aligner(*[options.model] if options.model else [], device=options.device)
-    with common.progress_bar("Aligning") as progress:
-        alignment = aligner.align(options.audio, options.text, progress=progress)
-    if options.output:
-        alignment.save(options.output)
+    for path in options.output:
+        ending = output.ending_of(path, has_audio=bool(options.audio and not options.audio.is_fifo()))
+        files.check_writable(path, *inputs)
+        if ending == ".html":
+            output.page.check_length(common.check_audio(options.audio))
+    found = aligning.align(options)
+    for path in options.output:
+        found.save(path)
     print(f"{'start':>9} {'end':>9} {'score':>6}  word")
-    for word in alignment.words:
-        print(f"{word.start:9.2f} {word.end:9.2f} {word.score:6.2f}  {word.word}")
+    for word in found.words:
+        mark = f"  ({word.kind})" if word.kind in (alignment.WILDCARD, alignment.UNSPOKEN) else ""
+        print(f"{word.start:9.2f} {word.end:9.2f} {word.score:6.2f}  {word.word}{mark}")
+    aligning.report(found)

@@ -2,7 +2,9 @@
 
 import argparse
 import contextlib
+import math
 import sys
+import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -26,6 +28,16 @@ def add_device(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", metavar="D", help="cpu, cuda, cuda:1, ... (default: the GPU, if there is one)")
 
 
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def check_needs(options: argparse.Namespace, needs: dict[str, str]) -> None:
+    for name, other in needs.items():
+        if getattr(options, name) is not None and not getattr(options, other):
+            raise ValueError(f"{flag(name)} needs {flag(other)}")
+
+
 def quiet_transformers() -> None:
     with needs_extra("speech"):
         import transformers
@@ -34,21 +46,27 @@ def quiet_transformers() -> None:
         transformers.logging.disable_progress_bar()
 
 
-def check_audio(path: Path) -> None:
-    """Find what is plainly wrong before the model's slow load. A pipe can be read only once."""
-    from pathsum.speech.audio import open_audio
+def check_audio(path: Path, channel: int | None = None) -> float:
+    """Find what is plainly wrong before the model's slow load, and about how many seconds there are."""
+    from pathsum.speech.audio import rough_seconds
 
-    if not path.is_fifo():
-        with open_audio(path):
-            pass
+    return 0.0 if path.is_fifo() else rough_seconds(path, channel)  # A pipe can be read only once.
 
 
 @contextlib.contextmanager
-def progress_bar(title: str) -> Iterator[Callable[[float, float], None]]:
-    """On a terminal only, and gone afterwards."""
+def progress_bar(title: str, log_every: float = math.inf) -> Iterator[Callable[[float, float], None]]:
+    """A terminal gets a bar, which is gone afterwards. A log gets a line every so many seconds."""
     with needs_extra("speech"):
         from rich.console import Console
         from rich.progress import Progress
     with Progress(console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()) as bar:
-        task = bar.add_task(title, total=None)
-        yield lambda done, total: bar.update(task, completed=done, total=total)
+        task, logged = bar.add_task(title, total=None), time.monotonic()
+
+        def update(done: float, total: float) -> None:
+            nonlocal logged
+            bar.update(task, completed=done, total=total)
+            if bar.disable and time.monotonic() - logged >= log_every:
+                logged = time.monotonic()
+                print(f"{title}: {done:,.0f} of {total:,.0f}", file=sys.stderr)
+
+        yield update

@@ -26,10 +26,6 @@ _SEARCH = {
 _LATTICE_SUFFIXES = {"kaldi": ".lat", "openfst": ".fst", "graphviz": ".dot"}
 
 
-def _flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("audio", metavar="AUDIO", type=Path, nargs="+", help="WAV, FLAC, MP3, Ogg or M4A files")
     common.add_model(parser)
@@ -46,14 +42,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     search.add_argument("--lattice-dir", metavar="DIR", type=Path, help="write each recording's lattice here")
     search.add_argument("--lattice-format", choices=list(_LATTICE_SUFFIXES), help="(default: kaldi)")
     for name, (kind, meaning) in _SEARCH.items():
-        search.add_argument(_flag(name), metavar="X", type=kind, help=meaning)
+        search.add_argument(common.flag(name), metavar="X", type=kind, help=meaning)
 
 
 def _check(options: argparse.Namespace) -> None:
     needs = dict.fromkeys((*_SEARCH, "words", "boost", "nbest", "lattice_dir"), "graph")
-    for name, other in (needs | {"lattice_format": "lattice_dir", "rate": "stream"}).items():
-        if getattr(options, name) is not None and not getattr(options, other):
-            raise ValueError(f"{_flag(name)} needs {_flag(other)}")
+    common.check_needs(options, needs | {"lattice_format": "lattice_dir", "rate": "stream"})
     if options.stream != (Path("-") in options.audio) or (options.stream and len(options.audio) > 1):
         raise ValueError("--stream goes with - as the only AUDIO")
     if options.format == "srt" and (len(options.audio) > 1 or options.stream):

@@ -3,9 +3,22 @@
 from pathsum.extras import needs_extra
 
 with needs_extra("speech"):
-    from pathsum.speech.aligner import Aligner
-    from pathsum.speech.alignment import Alignment, Word
+    from pathsum.speech.aligner import Aligner, align_emissions
+    from pathsum.speech.alignment import AlignedWord, Alignment, Character, Gap, Line, Recording, Word
     from pathsum.speech.transcriber import Transcriber
     from pathsum.speech.transcript import HeardWord, Transcript
 
-__all__ = ["Aligner", "Alignment", "HeardWord", "Transcriber", "Transcript", "Word"]
+__all__ = [
+    "AlignedWord",
+    "Aligner",
+    "Alignment",
+    "Character",
+    "Gap",
+    "HeardWord",
+    "Line",
+    "Recording",
+    "Transcriber",
+    "Transcript",
+    "Word",
+    "align_emissions",
+]

@@ -15,12 +15,15 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 
 from pathsum import arguments
+from pathsum.speech.alignment import Recording
 
 Samples = NDArray[np.float32]
 
 MOST_HOURS = 24
 SLACK_SECONDS = 0.25
 """How far the samples may fall short of the file's own clock before some count as lost."""
+
+_PIECE_SAMPLES = 1 << 16
 
 # Containers that hold their own samples. Playlists, which name other files and hosts, are left out.
 _OPTIONS = {
@@ -49,10 +52,44 @@ def open_audio(path: Path) -> Iterator[tuple[Any, float]]:
             raise ValueError(f"{path}: {error}") from None
 
 
-def read_audio(path: Path, rate: int) -> Samples:
-    """Decode a file's first audio stream, and average its channels."""
+def rough_seconds(path: Path, channel: int | None = None) -> float:
+    """From the header alone, or 0."""
     with open_audio(path) as (container, promised):
-        return _decode(container, rate, promised)
+        check_channel(channel, container.streams.audio[0].channels)
+        return promised or float((container.duration or 0) / av.time_base)
+
+
+def read_recording(path: Path, rate: int | None, channel: int | None = None) -> tuple[Samples, Recording]:
+    """Decode a file's first audio stream: one channel, or the mean of them all. Without a rate, keep no samples."""
+    data, seconds = bytearray(), 0.0  # It grows in place, where joining pieces would hold everything twice.
+    with open_audio(path) as (container, promised):
+        stream = container.streams.audio[0]
+        for piece, seconds in _decode(container, rate, promised, channel):  # noqa: B007
+            data += piece.data if rate else b""
+        shape = (stream.rate, round(seconds * stream.rate), stream.channels)
+    return np.frombuffer(data, np.float32), Recording(os.path.abspath(path), *shape, channel)
+
+
+def read_audio(path: Path, rate: int) -> Samples:
+    return read_recording(path, rate)[0]
+
+
+def pieces_of(recording: Recording, rate: int) -> Iterator[Samples]:
+    """A recording's samples again, a little at a time."""
+    path, seconds = Path(recording.path), 0.0
+    if path.is_fifo():
+        raise ValueError(f"{path}: is a pipe, which cannot be read twice")
+    with open_audio(path) as (container, promised):
+        for piece, seconds in _decode(container, rate, promised, recording.channel):  # noqa: B007
+            yield piece
+        if abs(seconds - recording.samples / recording.rate) > SLACK_SECONDS:
+            raise ValueError(
+                f"lasts {seconds:.2f} s, but what was aligned lasted {recording.samples / recording.rate:.2f} s"
+            )
+
+
+def as_pcm(samples: Samples) -> NDArray[np.int16]:
+    return (samples * 32768).round().clip(-32768, 32767).astype("<i2")
 
 
 def resampled(samples: Samples, given_rate: int, rate: int) -> Samples:
@@ -60,18 +97,23 @@ def resampled(samples: Samples, given_rate: int, rate: int) -> Samples:
     return result
 
 
-def samples_of(audio: str | os.PathLike[str] | ArrayLike, sample_rate: int | None, rate: int) -> tuple[str, Samples]:
-    """A file or a caller's samples at a model's rate, and what to call them in an error."""
+def recorded(
+    audio: str | os.PathLike[str] | ArrayLike, sample_rate: int | None, rate: int, channel: int | None = None
+) -> tuple[str, Samples, Recording | None]:
+    """What to call a file or a caller's samples in an error, the samples at a model's rate, and their file."""
+    channel = None if channel is None else arguments.whole_number("channel", channel)
     if isinstance(audio, str | os.PathLike):
         if sample_rate is not None:
             raise ValueError("sample_rate goes with samples only: a file states its own")
-        return str(audio), read_audio(Path(audio), rate)
+        return str(audio), *read_recording(Path(audio), rate, channel)
+    if channel is not None:
+        raise ValueError("channel goes with a file only: samples are one channel already")
     if sample_rate is None or arguments.whole_number("sample_rate", sample_rate) <= 0:
         raise ValueError(f"samples need a sample_rate above 0, not {sample_rate}")
     given = np.asarray(audio.detach().cpu().float() if isinstance(audio, torch.Tensor) else audio, np.float32)
     if given.ndim != 1 or not np.isfinite(given).all():
         raise ValueError(f"audio must be one channel of finite samples (its shape is {given.shape})")
-    return "audio", resampled(given, sample_rate, rate)
+    return "audio", resampled(given, sample_rate, rate), None
 
 
 def _promised_seconds(container: Any, head: bytes) -> float:
@@ -100,34 +142,42 @@ def _frames(container: Any) -> Iterator[av.AudioFrame]:
         yield from frames
 
 
-def _decode(container: Any, rate: int, promised: float) -> Samples:
-    pieces, seconds, origin = [], 0.0, None
+def _decode(container: Any, rate: int | None, promised: float, channel: int | None) -> Iterator[tuple[Samples, float]]:
+    """Pieces of one channel, each with the seconds read so far."""
+    seconds, origin = 0.0, None
     # Joined recordings may change their rate or channels on the way.
     runs = itertools.groupby(_frames(container), lambda f: (f.sample_rate, f.layout.nb_channels, f.format.name))
     for (given_rate, channels, _), frames in runs:
-        to_float, to_rate = av.AudioResampler("flt"), soxr.ResampleStream(given_rate, rate, 1)
-        for frame in frames:
-            if frame.time is not None:
-                origin = frame.time if origin is None else origin
-                if frame.time - origin > seconds + SLACK_SECONDS:
-                    raise ValueError(
-                        f"is damaged: its audio is missing from {seconds:.2f} s to {frame.time - origin:.2f} s"
-                    )
-            frame.pts = None
+        check_channel(channel, channels)
+        to_float = av.AudioResampler("flt", frame_size=_PIECE_SAMPLES)
+        to_rate = soxr.ResampleStream(given_rate, rate or given_rate, 1)
+        for frame in itertools.chain(frames, [None]):
+            if frame is not None:
+                if frame.time is not None:
+                    origin = frame.time if origin is None else origin
+                    if frame.time - origin > seconds + SLACK_SECONDS:
+                        raise ValueError(
+                            f"is damaged: its audio is missing from {seconds:.2f} s to {frame.time - origin:.2f} s"
+                        )
+                frame.pts = None
+                seconds += frame.samples / given_rate
+                _check_length(seconds)
             for floats in to_float.resample(frame):
-                mono = floats.to_ndarray().reshape(-1, channels).mean(1, dtype=np.float32)
-                pieces.append(mono if given_rate == rate else to_rate.resample_chunk(mono))
-            seconds += frame.samples / given_rate
-            _check_length(seconds)
-        pieces.append(to_rate.resample_chunk(np.zeros(0, np.float32), last=True))
+                sides = floats.to_ndarray().reshape(-1, channels).T
+                mono = sides[channel].copy() if channel is not None else sum(sides[1:], sides[0]) / np.float32(channels)
+                if not np.isfinite(mono).all():
+                    raise ValueError("holds samples that are not finite numbers")
+                yield (mono if rate in (None, given_rate) else to_rate.resample_chunk(mono)), seconds
+        yield to_rate.resample_chunk(np.zeros(0, np.float32), last=True), seconds
     if seconds < promised - SLACK_SECONDS:
         raise ValueError(f"is cut short or damaged: it should last {promised:.2f} s, but holds {seconds:.2f} s")
     if seconds == 0:
         raise ValueError("holds no audio")
-    samples: Samples = np.concatenate(pieces)
-    if not np.isfinite(samples).all():
-        raise ValueError("holds samples that are not finite numbers")
-    return samples
+
+
+def check_channel(channel: int | None, channels: int) -> None:
+    if channel is not None and not 0 <= channel < channels:
+        raise ValueError(f"has no channel {channel}: it has {channels}, counted from 0")
 
 
 def _check_length(seconds: float) -> None:

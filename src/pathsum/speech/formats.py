@@ -8,7 +8,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from pathsum.speech.alignment import Word
-from pathsum.speech.transcript import HeardWord, Transcript
+from pathsum.speech.output.captions import as_srt_text, clock
+from pathsum.speech.output.labels import ctm_row
+from pathsum.speech.transcript import Transcript
 
 JSON_VERSION = 1
 _ALTERNATIVE = ("text", "cost", "graph_cost", "acoustic_cost", "bonus")
@@ -38,22 +40,10 @@ def _cues(words: Sequence[Word]) -> Iterator[list[Word]]:
         yield cue
 
 
-def _clock(seconds: float) -> str:
-    minutes, milliseconds = divmod(round(1000 * seconds), 60_000)
-    return f"{minutes // 60:02}:{minutes % 60:02}:{milliseconds // 1000:02},{milliseconds % 1000:03}"
-
-
 def _subtitles(words: Sequence[Word]) -> Iterator[str]:
     for number, cue in enumerate(_cues(words), 1):
-        # SRT has no escapes. An invisible joiner keeps players from reading a tag, an entity or a time.
-        text = re.sub(r"[<{&\\]|--(?=>)", "\\g<0>\u2060", " ".join(" ".join(word.word for word in cue).split()))
-        yield f"{number}\n{_clock(cue[0].start)} --> {_clock(cue[-1].end)}\n{text}\n\n"
-
-
-def _ctm(name: str, words: Sequence[HeardWord]) -> Iterator[str]:
-    for word in words:
-        confidence = "" if word.confidence is None else f" {word.confidence:.3f}"
-        yield f"{name} 1 {word.start:.3f} {word.end - word.start:.3f} {'_'.join(word.word.split())}{confidence}\n"
+        text = as_srt_text(" ".join(" ".join(word.word for word in cue).split()))
+        yield f"{number}\n{clock(cue[0].start)} --> {clock(cue[-1].end)}\n{text}\n\n"
 
 
 def write(kind: str, name: str, transcript: Transcript, is_alone: bool, nbest: int | None = None) -> str:
@@ -70,4 +60,6 @@ def write(kind: str, name: str, transcript: Transcript, is_alone: bool, nbest: i
         return "".join(
             " ".join(line.split()) + "\n" for line in lines or [f"{name * (not is_alone)} {transcript.text}"]
         )
-    return "".join(_ctm(name, transcript.words) if kind == "ctm" else _subtitles(transcript.words))
+    if kind == "ctm":
+        return "".join(ctm_row(name, 1, word, word.word, word.confidence) for word in transcript.words)
+    return "".join(_subtitles(transcript.words))

@@ -4,10 +4,13 @@ import re
 import unicodedata
 from typing import Any
 
+import torch
 from anyascii import anyascii
+from torch import Tensor
 
 from pathsum.wfst.tokens import Tokens
 
+LONGEST_WORD = 1000
 _APOSTROPHES = re.compile("[\u2018\u2019\u02bc\u0060\u00b4]")
 _SPOKEN_SIGNS = "%&@+"
 
@@ -19,6 +22,8 @@ def _is_spoken(character: str) -> bool:
 
 def spoken_parts(word: str) -> list[str]:
     """What is said of a word: marks part it, but for apostrophes within, and invisible characters vanish."""
+    if word.isascii() and word.isalpha():
+        return [word]
     word = _APOSTROPHES.sub("'", unicodedata.normalize("NFC", word))
     visible = (c for c in word if unicodedata.category(c) != "Cf" and not "\ufe00" <= c <= "\ufe0f")
     pieces = "".join(c if _is_spoken(c) or c == "'" else " " for c in visible).split()
@@ -63,8 +68,11 @@ class Speller:
             self._known[text] = next(usable, None)
         return self._known[text]
 
-    def spell(self, word: str) -> list[int] | None:
-        """A word's tokens: none for lone punctuation, and None if the model lacks one of its characters."""
+    def spell(self, word: str, is_joined: bool = False) -> list[int] | None:
+        """A word's tokens: none for lone punctuation, and None if the model lacks one of its characters.
+
+        A word that is joined to the one before does not begin with a bare mark of a word's start.
+        """
         tokens: list[int] = []
         for part in spoken_parts(word):
             if tokens and self.separator is not None:
@@ -73,4 +81,39 @@ class Speller:
                 if (ids := self._encode(unit)) is None:
                     return None
                 tokens += ids
-        return tokens
+        return tokens[1:] if is_joined and len(tokens) > 1 and not self.tokens.pieces[tokens[0]] else tokens
+
+
+class ListSpeller(Speller):
+    """Spells with a bare list of tokens. Of the ways to part a word, it takes the one that the scores use most."""
+
+    def __init__(self, tokens: Tokens, log_probs: Tensor) -> None:
+        self.tokens, self.separator, self._known = tokens, tokens.separator, {}
+        self._by_character = tokens.are_characters and not tokens.word_starts
+        uses = torch.stack([block.exp().sum(0) for block in log_probs.split(4096)]).sum(0)
+        self._costs: list[float] = (-((uses + 0.01) / (len(log_probs) + 1)).log()).tolist()
+        starts = set(tokens.word_starts)
+        self._pieces: dict[tuple[str, bool], int] = {
+            (tokens.pieces[c], c in starts): c for c in tokens.ordinary.values()
+        }
+        self._longest = max(map(len, tokens.pieces))
+
+    def _parted(self, text: str) -> list[int] | None:
+        """`best` maps a count of characters to the cheapest tokens that spell them."""
+        firsts = range(min(len(text), self._longest) + 1) if self.tokens.word_starts else ()
+        starts = {end: self._pieces.get((text[:end], True)) for end in firsts}
+        best = {end: (self._costs[column], [column]) for end, column in starts.items() if column is not None} or {
+            0: (0.0, [])
+        }
+        for start in range(len(text)):
+            for end in range(start + 1, min(start + self._longest, len(text)) + 1) if start in best else ():
+                if (column := self._pieces.get((text[start:end], False))) is not None:
+                    option = (best[start][0] + self._costs[column], [*best[start][1], column])
+                    best[end] = min(best.get(end, option), option)
+        return best[len(text)][1] if len(text) in best else None
+
+    def _encode(self, text: str) -> list[int] | None:
+        if text not in self._known:
+            options = map(self._parted, _variants(text) if len(text) <= LONGEST_WORD else ())
+            self._known[text] = next((ids for ids in options if ids is not None), None)
+        return self._known[text]

@@ -4,6 +4,8 @@ import codecs
 import re
 from pathlib import Path
 
+from pathsum.speech import subtitles
+
 MOST_BYTES = 16 << 20
 
 _MARKS = {
@@ -14,7 +16,7 @@ _MARKS = {
     codecs.BOM_UTF16_BE: "utf-16",
 }
 _CONTROL = re.compile(r"[\x00-\x08\x0e-\x1f\x7f-\x84\x86-\x9f]")
-_MARKUP = re.compile(r"\A\s*(\{\\rtf|%PDF-|WEBVTT)|^[\d:.,]+ --> [\d:.,]+", re.MULTILINE)
+_DOCUMENT = re.compile(r"\s*(\{\\rtf|%PDF-|<\?xml|<!doctype|<html|\[Script Info\]|File type = .ooText)", re.IGNORECASE)
 
 
 def _encoding(data: bytes) -> str:
@@ -33,25 +35,35 @@ def _line_of(before: str) -> int:
     return len((before + ".").splitlines())
 
 
-def read_text(path: Path) -> str:
+def decoded(path: Path, most_bytes: int = MOST_BYTES, kind: str = "transcript") -> str:
     """The text of a file in UTF-8, UTF-16, UTF-32 or Windows-1252."""
     with path.open("rb") as file:
-        data = file.read(MOST_BYTES + 1)
-    if len(data) > MOST_BYTES:
-        raise ValueError(f"{path}: is larger than a transcript may be ({MOST_BYTES >> 20} MB)")
+        data = file.read(most_bytes + 1)
+    if len(data) > most_bytes:
+        raise ValueError(f"{path}: is larger than a {kind} may be ({most_bytes >> 20} MB)")
+    if data.startswith((b"PK\3\4", b"\xd0\xcf\x11\xe0")):
+        raise ValueError(f"{path}: is a Word or Excel file, or an archive; save the {kind} as text in UTF-8")
     encoding = _encoding(data)
     try:
         text = data.decode(encoding)
     except UnicodeDecodeError as error:
         line = _line_of(data[: error.start].decode(encoding, "replace"))
-        raise ValueError(f"{path}, line {line}: is not text in {encoding}; save the transcript as UTF-8") from None
+        raise ValueError(f"{path}, line {line}: is not text in {encoding}; save the {kind} as UTF-8") from None
     # Joined files hold a byte-order mark each, and DOS ended a file with Ctrl-Z.
     text = text.replace("\ufeff", "").rstrip("\x1a")
     if control := _CONTROL.search(text):
         line = _line_of(text[: control.start()])
         raise ValueError(f"{path}, line {line}: is not plain text: it holds the character U+{ord(control[0]):04X}")
-    if _MARKUP.search(text):
-        raise ValueError(f"{path}: holds subtitles, RTF or PDF; save the words alone, as plain text")
+    if _DOCUMENT.match(text):
+        raise ValueError(f"{path}: is RTF, PDF, XML, HTML, ASS or a TextGrid; save the {kind} as plain text")
+    return text
+
+
+def read_text(path: Path) -> str:
+    """A file of words alone."""
+    text = decoded(path)
+    if subtitles.kind_of(text):
+        raise ValueError(f"{path}: holds subtitles; save the words alone, as plain text")
     if not text.split():
         raise ValueError(f"{path}: holds no words")
     return text

@@ -8,7 +8,7 @@ import torch
 from numpy.typing import ArrayLike
 
 from pathsum.speech import transcript
-from pathsum.speech.audio import samples_of
+from pathsum.speech.audio import recorded
 from pathsum.speech.model import DEFAULT_MODEL, SHORTEST_SECONDS, AcousticModel, Progress, choose_device
 from pathsum.speech.transcript import Transcript
 from pathsum.wfst import Decoder, Graph, saved
@@ -91,7 +91,7 @@ class Transcriber:
         """
         if boost and self._decoder is None:
             raise ValueError("boost needs a graph")
-        name, samples = samples_of(audio, sample_rate, self._model.rate)
+        name, samples, _ = recorded(audio, sample_rate, self._model.rate)
         if len(samples) < SHORTEST_SECONDS * self._model.rate:
             return Transcript(())
         if self._decoder is None:

@@ -39,11 +39,14 @@ class Transcript:
 
 def greedy_words(tokens: Tokens, scores: Tensor) -> tuple[Spans, bool]:
     """The words of each frame's likeliest token, and whether the last of them is over."""
+    return words_of(tokens, scores.argmax(1))
+
+
+def words_of(tokens: Tokens, columns: Tensor) -> tuple[Spans, bool]:
     words, is_apart, starts = Spans(), True, set(tokens.word_starts)
     # Without separators or marks, nothing tells where words end, so each token stands alone.
     are_alone = tokens.separator is None and not starts
-    best, columns = scores.max(1)
-    for span in merge_tokens(columns, best, tokens.blank):
+    for span in merge_tokens(columns, columns, tokens.blank):
         is_apart |= are_alone or span.token == tokens.separator or span.token in starts
         if piece := tokens.pieces[span.token]:
             text, (start, _) = ("", (span.start, 0)) if is_apart else words.pop()

@@ -34,8 +34,12 @@ class Tokens:
 
     @staticmethod
     def read(path: Path, blank: str | None = None, separator: str | None = None) -> "Tokens":
+        return Tokens.of(str(path), symbols.read(path), blank, separator)
+
+    @staticmethod
+    def of(path: str, given: dict[int, str], blank: str | None, separator: str | None) -> "Tokens":
         """Kaldi's and k2's lists end in symbols such as #0, and some begin with <eps>: those are not columns."""
-        table = {key: name for key, name in symbols.read(path).items() if not re.fullmatch(r"#\d+", name)}
+        table = {key: name for key, name in given.items() if not re.fullmatch(r"#\d+", name)}
         if table.get(0) == "<eps>" != blank and {blank, *BLANKS} & set(table.values()):
             table = {key - 1: name for key, name in table.items() if key}
         if max(table, default=0) >= MOST_TOKENS:

@@ -1,4 +1,4 @@
-"""The tiles of `kernels/line_blocks.py` on the CPU. A tile's states stay in the first-level cache for all its frames."""
+"""The tiles of `kernels/line_blocks.py` on the CPU. A tile's states stay in the first-level cache throughout."""
 
 import numpy as np
 from torch import Tensor
@@ -93,9 +93,10 @@ def walk_kernel(
     while t >= start and state >= 2 * first:
         level, strip = (t - start) // span, (state // 2 - first) // width
         top, left, edge = start + level * span, first + strip * width, edges[strip, level * span :]
+        entering = rows[level, strip]
         _run_tile(
-            scores, fillers, lanes, top, t + 1, left, state // 2 + 1, rows[level, strip], row, edge, edge, gaps, moves, True
-        )  # fmt: skip
+            scores, fillers, lanes, top, t + 1, left, state // 2 + 1, entering, row, edge, edge, gaps, moves, True
+        )
         while t >= top and state >= 2 * left:
             u = state >> 1
             word = moves[t - top, (u - left) // WIDTH] >> u % WIDTH
@@ -105,7 +106,8 @@ def walk_kernel(
             else:
                 states[t] = state
                 t -= 1
-                state = max(state - (enters + (enters & leaves & lanes[MAY_SKIP, u]) if state & 1 else leaves), 0)
+                back = enters + (enters & leaves & lanes[MAY_SKIP, u]) if state & 1 else leaves
+                state -= min(back, state)
     cursor[0], cursor[1] = t, state
 
 

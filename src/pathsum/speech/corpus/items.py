@@ -1,0 +1,54 @@
+"""What a corpus is made of."""
+
+import dataclasses
+import math
+import os
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+TEXT_ENDINGS = (".txt", ".lab", ".srt", ".vtt")
+
+
+@dataclasses.dataclass(frozen=True)
+class Item:
+    """A text, and the stretch of audio that says it."""
+
+    name: str
+    audio: Path
+    text: str | Path
+    origin: str
+    """Where it is listed."""
+    start: float = 0.0
+    end: float | None = None
+    channel: int | None = None
+
+
+class Failure(NamedTuple):
+    name: str
+    cause: str
+
+
+Entry = Item | Failure
+
+
+def seconds_of(name: str, given: object, decimal_comma: bool = False) -> float:
+    """A number, or a time such as 1:02:03.5. A comma before three digits is a decimal one only where it must be."""
+    text = str(given).strip()
+    if decimal_comma or ":" in text or not re.search(r",\d{3}$", text):
+        text = text.replace(",", ".")
+    parts = text.split(":")
+    if len(parts) > 3 or not all(re.fullmatch(r"\+?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", part) for part in parts):
+        raise ValueError(f"its {name} is {str(given)[:40]!r}, but must be seconds from 0, such as 1234.5")
+    seconds = sum(float(part) * 60.0**i for i, part in enumerate(reversed(parts)))
+    if not math.isfinite(seconds):
+        raise ValueError(f"its {name} is {text[:40]}, which is too large")
+    return seconds
+
+
+def located(given: str, folders: tuple[Path, ...]) -> Path:
+    """A listed file, from the first folder that has it. Windows parts folders with backslashes."""
+    if "\0" in given or not given:
+        raise ValueError(f"{given!r} is not a file's name")
+    paths = [folder / form for folder in folders for form in dict.fromkeys((given, given.replace("\\", "/")))]
+    return next((path for path in paths if os.path.exists(path)), paths[0]).absolute()

@@ -1,0 +1,128 @@
+"""Parting a text into cues that can be read, and timing them."""
+
+import dataclasses
+import itertools
+import math
+import unicodedata
+from collections.abc import Iterator
+
+from pathsum.speech import subtitles
+from pathsum.speech.alignment import Alignment, Line
+from pathsum.speech.output.display import Shown, lines_of, was_skipped
+from pathsum.speech.pauses import Pauses
+
+ROW_COLUMNS, MOST_SECONDS, LONGEST_PAUSE = 42, 7.0, 1.5
+LEAD, TAIL, LEAST_SECONDS = 0.1, 0.5, 1.0
+"""A cue shows this long before and after its words, and this long in all, if the pauses allow."""
+_MOST_WORDS = 2 * ROW_COLUMNS
+
+
+@dataclasses.dataclass
+class Cue:
+    start: float
+    end: float
+    words: list[Shown]
+    lines: list[Line]
+    """Those that its words come from."""
+
+
+def _columns(text: str) -> int:
+    if text.isascii():
+        return len(text)
+    return sum(1 + (unicodedata.east_asian_width(c) in "WF") for c in text if not unicodedata.combining(c))
+
+
+class _Parting:
+    """One line's best breaks: few, at punctuation and pauses, and into parts of like length."""
+
+    def __init__(self, words: list[Shown]) -> None:
+        self.words = words
+        self.edges = list(itertools.accumulate((len(w.before) + _columns(w.text) for w in words), initial=0))
+        self.costs = [0.0, *itertools.starmap(self._break_cost, itertools.pairwise(words)), 0.0]
+
+    @staticmethod
+    def _break_cost(left: Shown, right: Shown) -> float:
+        if not any(map(str.isalnum, right.text)) and right.word.start <= left.word.end:
+            return 5.0
+        mark = left.text.rstrip("\"'’”»)")[-1:] or " "
+        cost = 0.0 if mark in ".?!…\u3002\uff1f\uff01" else 0.3 if mark in ",;:\u2014\u3001\uff0c" else 1.0
+        return 5.0 if not left.is_timed and left.word.start == right.word.start else cost
+
+    def _width(self, first: int, last: int) -> int:
+        return self.edges[last] - self.edges[first] - len(self.words[first].before)
+
+    def _rows(self, first: int, last: int) -> list[int]:
+        """Where two rows may meet."""
+        fits = itertools.takewhile(lambda i: self._width(first, i) <= ROW_COLUMNS, range(first + 1, last))
+        return [i for i in fits if self._width(i, last) <= ROW_COLUMNS]
+
+    def _ends(self, first: int) -> Iterator[tuple[int, bool]]:
+        """Each place where a cue from `first` may end, and whether it holds a word with times."""
+        start, end, row, rows = math.inf, math.inf, first, 1
+        for last in range(first + 1, min(first + _MOST_WORDS, len(self.words)) + 1):
+            shown = self.words[last - 1]
+            if self._width(row, last) > ROW_COLUMNS:
+                row, rows = last - 1, rows + 1 + (self._width(last - 1, last) > ROW_COLUMNS)
+            is_late = shown.word.end - start > MOST_SECONDS - LEAD - TAIL or shown.word.start - end > LONGEST_PAUSE
+            if last > first + 1 and (rows > 2 or (shown.is_timed and is_late)):
+                return
+            if shown.is_timed:
+                start, end = min(start, shown.word.start), shown.word.end
+            yield last, start < math.inf
+
+    def parts(self) -> list[list[Shown]]:
+        count = len(self.words)
+        best = [(0.0, 0)] + [(math.inf, 0)] * count
+        for first in range(count):
+            for last, is_timed in self._ends(first):
+                pause = self.words[last].word.start - self.words[last - 1].word.end if last < count else 0
+                slack = 1 - min(self._width(first, last) / (2 * ROW_COLUMNS), 1)
+                cost = 0.5 + slack**2 + self.costs[last] - min(pause, 0.5) + 100 * (not is_timed)
+                best[last] = min(best[last], (best[first][0] + cost, first))
+        bounds = [count]
+        while bounds[-1]:
+            bounds.append(best[bounds[-1]][1])
+        return list(itertools.starmap(self._wrapped, itertools.pairwise(reversed(bounds))))
+
+    def _wrapped(self, first: int, last: int) -> list[Shown]:
+        def cost(i: int) -> float:
+            return self.costs[i] + 2 * abs(self._width(first, i) - self._width(i, last)) / ROW_COLUMNS
+
+        turn = min(self._rows(first, last), key=cost, default=0) if self._width(first, last) > ROW_COLUMNS else 0
+        return [w._replace(before="\n") if i and i == turn else w for i, w in enumerate(self.words[first:last], first)]
+
+
+def _stacked(cues: list[Cue], start: float, end: float) -> Cue:
+    words = [shown for cue in cues for shown in (cue.words[0]._replace(before="\n"), *cue.words[1:])]
+    return Cue(start, end, [words[0]._replace(before=""), *words[1:]], [line for cue in cues for line in cue.lines])
+
+
+def _with_untimed(cues: list[Cue], alignment: Alignment) -> list[Cue]:
+    """Cues such as [music] share the pause that they stand in. If it is too short, they join a neighbour."""
+    runs = [list(run) for _, run in itertools.groupby(cues, lambda cue: cue.end > cue.start)]
+    done = list[Cue]()
+    for run, following in itertools.pairwise([*runs, []]):
+        low, high = done[-1].end if done else alignment.start, following[0].start if following else alignment.end
+        share = min((high - low) / len(run), MOST_SECONDS)
+        if run[0].end > run[0].start:
+            done += run
+        elif share >= LEAST_SECONDS or len(runs) == 1:
+            done += [_stacked([cue], low + i * share, low + (i + 1) * share) for i, cue in enumerate(run)]
+        elif following:
+            following[0] = _stacked([*run, following[0]], following[0].start, following[0].end)
+        else:
+            done[-1] = _stacked([done[-1], *run], done[-1].start, done[-1].end)
+    return done
+
+
+def cues_of(alignment: Alignment) -> list[Cue]:
+    """Subtitles keep their cues. Lines that were never spoken are left out."""
+    pauses, are_cues, cues = Pauses(alignment), subtitles.kind_of(alignment.text), []
+    for line, words in lines_of(alignment):
+        for part in () if was_skipped(line) else [words] if are_cues else _Parting(words).parts():
+            start = end = 0.0
+            if timed := [shown.word for shown in part if shown.is_timed]:
+                tail = max(TAIL, LEAST_SECONDS - (timed[-1].end - timed[0].start))
+                start, end = pauses.widened(timed[0].start, timed[-1].end, LEAD, tail)
+            cues.append(Cue(start, end, [part[0]._replace(before=""), *part[1:]], [line]))
+    return _with_untimed(cues, alignment)

@@ -1,0 +1,70 @@
+"""One HTML page that holds the audio, its waveform and the words."""
+
+import base64
+import importlib.resources
+import io
+import json
+from collections.abc import Iterator
+
+import av
+import numpy as np
+
+from pathsum.speech import audio
+from pathsum.speech.alignment import DOUBTFUL, Alignment
+from pathsum.speech.output.display import lines_of, was_skipped
+
+RATE, BIT_RATE, PEAKS_A_SECOND = 16_000, 32_000, 100
+MOST_HOURS = 12
+"""A browser refuses a string of much more audio than this."""
+
+
+def check_length(seconds: float) -> None:
+    if seconds > MOST_HOURS * 3600:
+        raise ValueError(f"an HTML page holds at most {MOST_HOURS} hours of audio, not {seconds / 3600:.1f}")
+
+
+def _samples(alignment: Alignment) -> Iterator[audio.Samples]:
+    assert alignment.audio is not None
+    first, last, passed = round(alignment.start * RATE), round(alignment.end * RATE), 0
+    for piece in audio.pieces_of(alignment.audio, RATE):
+        if len(part := piece[max(first - passed, 0) : last - passed]):
+            yield part
+        if (passed := passed + len(piece)) > last:
+            return
+
+
+def _sound_and_peaks(alignment: Alignment) -> tuple[bytes, bytes]:
+    """MP3 at a constant rate: every browser plays it, and seeks in it exactly."""
+    sound, peaks, rest, step = io.BytesIO(), [], np.zeros(0, np.float32), RATE // PEAKS_A_SECOND
+    with av.open(sound, "w", "mp3") as container:
+        stream = container.add_stream("libmp3lame", rate=RATE, layout="mono")
+        stream.bit_rate = BIT_RATE
+        for part in _samples(alignment):
+            frame = av.AudioFrame.from_ndarray(audio.as_pcm(part)[None], "s16", "mono")
+            frame.sample_rate = RATE
+            container.mux(stream.encode(frame))
+            rest = np.append(rest, part)
+            whole, rest = np.split(rest, [len(rest) // step * step])
+            peaks.append(abs(whole).reshape(-1, step).max(1))
+        container.mux(stream.encode(None))
+    heights = np.concatenate(peaks)
+    return sound.getvalue(), (255 * heights / heights.max(initial=1e-9)).astype(np.uint8).tobytes()
+
+
+def html(alignment: Alignment, name: str) -> str:
+    """The page builds its text from JSON in which no `<` stands, so nothing of the user's can become markup."""
+    check_length(alignment.end - alignment.start)
+    sound, peaks = (base64.b64encode(data).decode() for data in _sound_and_peaks(alignment))
+    lines = [
+        {
+            "skipped": was_skipped(line),
+            "start": line.start,
+            "words": [[s.before, s.text, s.word.start, s.word.end, s.word.confidence, s.word.kind] for s in words],
+        }
+        for line, words in lines_of(alignment)
+    ]
+    data = {"name": name, "start": alignment.start, "end": alignment.end, "warnings": alignment.warnings}
+    data |= {"lines": lines, "gaps": list(map(vars, alignment.gaps)), "doubtful": DOUBTFUL}
+    data |= {"peaksASecond": PEAKS_A_SECOND, "peaks": peaks, "sound": sound}
+    template = importlib.resources.files(__package__).joinpath("page.html").read_text(encoding="utf-8")
+    return template.replace("{{data}}", json.dumps(data).replace("<", "\\u003c"))
