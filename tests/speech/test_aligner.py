@@ -77,11 +77,11 @@ def test_a_pause_belongs_to_no_word(align):
         ("3005-163389-0006", "A HUNDRED", "100", None),
     ],
 )
-def test_a_word_that_cannot_be_spelled_covers_what_was_said(align, name, spoken, written, times):
+def test_a_number_or_a_code_covers_what_was_said(align, name, spoken, written, times):
     words, plain = align(name, spoken, written), align(name)
     at, count = [word.word for word in words].index(written.strip()), len(spoken.split())
     assert (words[at].start, words[at].end) == pytest.approx(times or (plain[at].start, 6.08), abs=0.021)
-    assert words[at].score == 0
+    assert (words[at].kind, words[at].score > 0) == (("wildcard", False) if written == "X42" else ("spelled", True))
     assert frames_of(words[:at] + words[at + 1 :]) == frames_of(plain[:at] + plain[at + count :])
 
 

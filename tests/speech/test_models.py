@@ -1,30 +1,13 @@
 """Other kinds of model, tiny and untrained, and how words are spelled for them."""
 
-import json
-
 import numpy as np
 import pytest
 import torch
 
+from tests import models
+from tests.models import LETTERS, letter_tokenizer, mel_model_with_adapter, piece_tokenizer, subword_model_at_8_khz
+
 speech = pytest.importorskip("pathsum.speech", exc_type=ImportError)
-transformers = pytest.importorskip("transformers")
-tokenizers = pytest.importorskip("tokenizers")
-
-LETTERS = [*"abcdeknpsuwé'", "|", "<unk>", "<pad>"]
-TINY = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
-
-
-def letter_tokenizer(folder):
-    """Its added `<s>` and `</s>` lie past the model's columns."""
-    (folder / "vocab.json").write_text(json.dumps({token: i for i, token in enumerate(LETTERS)}))
-    return transformers.Wav2Vec2CTCTokenizer(str(folder / "vocab.json"))
-
-
-def piece_tokenizer():
-    pieces = ["<unk>", "▁", "▁bad", "▁a", "ed", *"abcde", "<pad>"]
-    model = tokenizers.Tokenizer(tokenizers.models.Unigram([(piece, -1.0) for piece in pieces], unk_id=0))
-    model.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace()
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=model, unk_token="<unk>", pad_token="<pad>")
 
 
 @pytest.mark.parametrize(
@@ -56,24 +39,6 @@ def test_spelling_by_piece(word, tokens):
     assert speech.spelling.Speller(piece_tokenizer(), 11, 10).spell(word) == tokens
 
 
-def mel_model_with_adapter(folder):
-    config = transformers.Wav2Vec2BertConfig(
-        vocab_size=16, pad_token_id=15, add_adapter=True, output_hidden_size=16, **TINY
-    )
-    return transformers.Wav2Vec2BertForCTC(config), transformers.SeamlessM4TFeatureExtractor(), letter_tokenizer(folder)
-
-
-def subword_model_at_8_khz(folder):
-    config = transformers.HubertConfig(
-        vocab_size=11, pad_token_id=10, conv_dim=[8] * 7, conv_stride=[5, 3, 2, 2, 2, 2, 2], **TINY
-    )
-    return (
-        transformers.HubertForCTC(config),
-        transformers.Wav2Vec2FeatureExtractor(sampling_rate=8000),
-        piece_tokenizer(),
-    )
-
-
 @pytest.mark.parametrize(("build", "frame_seconds"), [(mel_model_with_adapter, 0.04), (subword_model_at_8_khz, 0.06)])
 def test_frame_length_rate_and_blank_come_from_the_model(tmp_path, build, frame_seconds):
     network, *others = build(tmp_path)
@@ -98,3 +63,23 @@ def test_a_model_that_cannot_serve_is_named(tmp_path):
     torch.save(network.state_dict(), tmp_path / "pytorch_model.bin")
     with pytest.raises(ValueError, match="safetensors"):
         speech.Aligner(tmp_path)
+
+
+@pytest.mark.parametrize("build", [models.letter_model, mel_model_with_adapter, subword_model_at_8_khz])
+def test_a_batch_gives_each_clip_its_own_scores(tmp_path, build):
+    from pathsum.speech import batching
+
+    model = speech.Aligner(models.saved(build, tmp_path))._model
+    batcher = batching.Batcher(model)
+    clips = [np.random.default_rng(0).normal(size=count).astype(np.float32) for count in (30_000, 27_777, 23_456)]
+    # The adapter's strided convolution hears the padding.
+    assert batcher.can_pad or build is mel_model_with_adapter
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        for together, clip in zip(batcher.emissions(clips), clips, strict=True):
+            torch.testing.assert_close(together, model.emissions(clip), atol=1e-3, rtol=0)
+
+
+def test_batches_hold_like_lengths():
+    from pathsum.speech import batching
+
+    assert list(batching.batches([1, 20, 30, 20, 1.2, 19, 20, 20, 29])) == [[2], [8], [1, 3, 6, 7], [5], [4, 0]]

@@ -39,7 +39,7 @@ class Target:
         search = options.search
         self.script, self.tokens, self.frame_seconds, self.search = script, speller.tokens, frame_seconds, search
         self.lines = placing.units_of(script, speller, options.language)
-        lines = [placing.joined(line, [unit.chosen for unit in line], speller.separator)[0] for line in self.lines]
+        lines = [placing.first_labels(line, speller.separator)[0] for line in self.lines]
         self.needed = placing.frames_needed([label for line in lines for label in line])
         self.least = (
             min(map(placing.frames_needed, filter(None, lines)), default=0) if search.skip_lines else self.needed
@@ -57,7 +57,7 @@ class Target:
     def align(self, scores: Tensor, seconds: float, start: float = 0.0) -> Alignment:
         """The scores are those of so many seconds, from `start` on."""
         self.check_fit(len(scores), seconds)
-        placer = placing.Placer(scores, self.tokens, self.frame_seconds, self.lines)
+        placer = placing.Placer(scores, self.tokens, self.frame_seconds, self.lines, self.search.gap_penalty)
         placer.place(self.search)
         if not (is_found := any(unit.spans for line in self.lines for unit in line)):
             self.check_fit(len(scores), seconds, must_fit_whole=True)

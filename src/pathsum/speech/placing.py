@@ -25,6 +25,8 @@ from pathsum.wfst.tokens import Tokens
 
 WILDCARD_PENALTY = 1.0
 """A wildcard scores this much less than the best token that is not a pause."""
+TRAIL_PENALTY = 0.05
+"""The rest of its speech costs this much more than between lines, so a long number cannot get its line skipped."""
 SECONDS_A_LETTER, PAUSE_SECONDS = 0.15, 0.5
 """At a line's edge, a word is sought this far out for each letter, and a wildcard ends at such a pause."""
 LETTERS_A_SIGN = 5
@@ -37,7 +39,7 @@ class Option(NamedTuple):
     reading: str | None = None
 
 
-ABSENT, WILD = Option(()), Option((-1,))
+ABSENT, WILD, WILD_WITH_TRAIL = Option(()), Option((-1,)), Option((-1, -2))
 
 
 @dataclasses.dataclass
@@ -101,6 +103,11 @@ def joined(units: Sequence[Unit], choices: Sequence[Option], separator: int | No
     return labels, places
 
 
+def first_labels(units: Sequence[Unit], separator: int | None) -> tuple[list[int], list[slice]]:
+    """Those of the search for lines."""
+    return joined(units, [WILD_WITH_TRAIL if unit.options[0] is WILD else unit.options[0] for unit in units], separator)
+
+
 def frames_needed(labels: Sequence[int]) -> int:
     return len(labels) + sum(a == b for a, b in itertools.pairwise(labels))
 
@@ -115,21 +122,25 @@ class Search:
 
 
 class Placer:
-    def __init__(self, scores: Tensor, tokens: Tokens, frame_seconds: float, lines: list[list[Unit]]) -> None:
+    def __init__(
+        self, scores: Tensor, tokens: Tokens, frame_seconds: float, lines: list[list[Unit]], gap_penalty: float
+    ) -> None:
         self.tokens, self.frame_seconds, self.lines, self.heard = tokens, frame_seconds, lines, scores
         self.scores, self.wildcard = scores, scores.shape[1]
         units = [unit for line in lines for unit in line]
         if any(unit.chosen is WILD for unit in units):
             pauses = [tokens.blank, *[tokens.separator] * (tokens.separator is not None)]
-            self.scores = torch.nn.functional.pad(scores, (0, 1), value=-math.inf)
+            self.scores = torch.nn.functional.pad(scores, (0, 2), value=-math.inf)
             self.scores[:, pauses] = -math.inf
-            self.scores[:, -1] = self.scores.amax(1) - WILDCARD_PENALTY
+            best = self.scores.amax(1)
+            self.scores[:, -2] = best - WILDCARD_PENALTY
+            self.scores[:, -1] = torch.maximum(scores[:, pauses].amax(1), best - gap_penalty - TRAIL_PENALTY)
             self.scores[:, pauses] = scores[:, pauses]
         bare = [unit for unit in units if tokens.separator is None or unit.written.is_joined]
         self.word_starts = self._columns(sorted({o.labels[0] for unit in bare for o in unit.options if o.labels}))
 
     def _columns(self, labels: list[int]) -> list[int]:
-        return [self.wildcard if label < 0 else label for label in labels]
+        return [self.wildcard - 1 - label if label < 0 else label for label in labels]
 
     def _search(
         self, lines: list[list[int]], low: int, high: int, search: Search
@@ -144,13 +155,11 @@ class Placer:
         """Set every unit's choice and spans."""
         for unit in itertools.chain(*self.lines):
             unit.chosen = unit.options[0]
-        labels, places = zip(
-            *(joined(line, [unit.chosen for unit in line], self.tokens.separator) for line in self.lines), strict=True
-        )
+        labels, places = zip(*(first_labels(line, self.tokens.separator) for line in self.lines), strict=True)
         live, found = [], self._search(list(labels), 0, len(self.scores), search)[1]
         for line, own, spans, where in zip(self.lines, labels, found, places, strict=True):
             for unit, place in zip(line, where, strict=True):
-                unit.spans = spans[place]
+                unit.spans = spans[place][: len(unit.chosen.labels)]
             live += [unit for unit in line if unit.options != [ABSENT] and (spans or not own)]
         inner = Search(search.word_gap_penalty, search.word_gap_penalty, skip_lines=False)
         for first, last in _runs([unit.is_open for unit in live]):

@@ -7,6 +7,7 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
+AUDIO_ENDING = re.compile(r"\.(wav|flac|mp3|ogg|opus|m4a|aac|mp4|mkv|webm|aiff?|caf|au|sph|wma|w64)", re.IGNORECASE)
 TEXT_ENDINGS = (".txt", ".lab", ".srt", ".vtt")
 
 

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path, PurePath
 from typing import Any
 
-from pathsum.speech.corpus.items import TEXT_ENDINGS, Entry, Failure, Item, located, seconds_of
+from pathsum.speech.corpus.items import AUDIO_ENDING, TEXT_ENDINGS, Entry, Failure, Item, located, seconds_of
 from pathsum.speech.text import decoded
 
 MOST_BYTES = 2 << 30
@@ -91,7 +91,9 @@ def _table_rows(text: str, skipped: int, separator: str, names: list[str]) -> It
         rows = _cells(text, skipped, separator, csv.QUOTE_NONE)
     width = max(i for i, name in enumerate(names, 1) if name.strip())
     for number, cells in rows:
-        if any(map(str.strip, cells[len(names) :])) or (len(cells) > len(names) and any(cells[width:])):
+        if any(re.search(rf"\n[^\n]*{AUDIO_ENDING.pattern}{re.escape(separator)}", c, re.IGNORECASE) for c in cells):
+            yield number, "a quote runs on into the next rows: close it"
+        elif any(map(str.strip, cells[len(names) :])) or (len(cells) > len(names) and any(cells[width:])):
             yield (
                 number,
                 f"has {len(cells)} cells under {len(names)} columns: put quotes around a text with {separator!r}",

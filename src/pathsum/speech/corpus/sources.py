@@ -10,11 +10,9 @@ from pathlib import Path
 
 from pathsum import files
 from pathsum.speech.corpus import manifests
-from pathsum.speech.corpus.items import TEXT_ENDINGS, Entry, Failure, Item, located, seconds_of
+from pathsum.speech.corpus.items import AUDIO_ENDING, TEXT_ENDINGS, Entry, Failure, Item, located, seconds_of
 from pathsum.speech.text import decoded
 from pathsum.wfst.tokens import folded
-
-AUDIO_ENDING = re.compile(r"\.(wav|flac|mp3|ogg|opus|m4a|aac|mp4|mkv|webm|aiff?|caf|au|sph|wma|w64)", re.IGNORECASE)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,0 +1,158 @@
+import importlib.util
+import itertools
+import json
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from pathsum.cli import main
+from tests import models
+from tests.recordings import write_audio
+
+speech = pytest.importorskip("pathsum.speech", exc_type=ImportError)
+COUNT = 14
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return str(models.saved(models.letter_model, tmp_path_factory.mktemp("model")))
+
+
+@pytest.fixture
+def command(tmp_path, monkeypatch, model):
+    """Over a folder of pairs, whose lengths make several batches."""
+    monkeypatch.chdir(tmp_path)
+    Path("in").mkdir()
+    for i in range(COUNT):
+        write_audio(f"in/{i}.wav", np.random.default_rng(i).normal(size=int(9000 * 1.15**i)) / 9, 16000, "pcm_s16le")
+        Path(f"in/{i}.txt").write_text("A bad cab,\nsped up.")
+    return ["align-corpus", "in", "--model", model, "--device", "cpu", "--keep-lines", "--format", "ctm", "-o"]
+
+
+def results(folder):
+    return {
+        path.name: path.read_bytes() for path in Path(folder).iterdir() if path.name not in ("_summary.json", ".lock")
+    }
+
+
+def stamps(folder):
+    return {name: Path(folder, name).stat().st_ino for name in results(folder) if not name.startswith(".")}
+
+
+def summary(folder="out"):
+    return json.loads(Path(folder, "_summary.json").read_bytes())
+
+
+def test_bad_files_are_recorded_and_the_rest_equals_single_runs(command, model, capsys):
+    Path("in/0.wav").write_bytes(b"")
+    Path("in/1.txt").write_text("bad " * 200)
+    Path("in/2.txt").unlink()
+    os.mkfifo("in/2.lab")
+    assert main([*command, "out"]) == 1
+    assert f"{COUNT - 3} aligned, 0 finished before, 3 failed" in capsys.readouterr().out
+    causes = {each["name"]: each["cause"].split(": ")[1] for each in summary()["failures"]}
+    assert causes == {"0": "is empty", "1": "is too long for the audio", "2": "is not an ordinary file"}
+    aligner = speech.Aligner(model, device="cpu", skip_lines=False)
+    for i in range(3, COUNT):
+        alone, found = aligner.align(f"in/{i}.wav", Path(f"in/{i}.txt")), speech.Alignment.load(f"out/{i}.json")
+        assert [(w.start, w.end) for w in found.words] == [(w.start, w.end) for w in alone.words]
+
+
+def test_only_what_changed_is_done_again(command):
+    assert main([*command, "out"]) == 0
+    before = stamps("out")
+    Path("in/3.txt").write_text("A cab")
+    write_audio("in/4.wav", np.ones(9000) / 9, 16000, "pcm_s16le")
+    Path("out/5.ctm").unlink()
+    Path("out/6.json").write_text('{"version": 1, "wo')
+    assert main([*command, "out"]) == 0
+    assert (summary()["aligned"], summary()["reused"], len(stamps("out"))) == (3, COUNT - 3, 2 * COUNT)
+    assert {name for name, stamp in stamps("out").items() if stamp != before[name]} <= {
+        f"{i}.{ending}" for i in (3, 4, 5, 6) for ending in ("json", "ctm")
+    } - {"5.json"}
+    assert main([*command, "out", "--gap-penalty", "2"]) == 0
+    assert summary()["aligned"] == COUNT
+
+
+def test_a_full_disk_stops_the_run_and_the_next_goes_on(command, monkeypatch, capsys):
+    calls = iter(range(7))
+
+    def fsync(_):
+        if next(calls, None) is None:
+            raise OSError(28, "No space left on device")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "fsync", fsync)
+        assert main([*command, "out"]) == 1
+    assert "No space left on device; the same command goes on from here" in capsys.readouterr().err
+    assert len(results("out")) == 7
+    assert main([*command, "out"]) == 0
+    assert (summary()["reused"], len(results("out"))) == (4, 2 * COUNT)
+
+
+def test_a_killed_run_resumes(command):
+    """It dies with its sixth file written, but not yet renamed."""
+    script = """
+import itertools, os, sys
+from pathsum.cli import main
+calls = itertools.count(1)
+os.fsync = lambda _: next(calls) == 6 and os.kill(os.getpid(), 9)
+main(sys.argv[1:])
+"""
+    assert subprocess.run([sys.executable, "-c", script, *command, "out"]).returncode == -signal.SIGKILL
+    before = stamps("out")
+    assert (len(before), len(results("out"))) == (5, 6)
+    assert main([*command, "out"]) == 0
+    assert (summary()["reused"], len(results("out"))) == (3, 2 * COUNT)
+    assert before.items() <= stamps("out").items()
+
+
+def test_segments_have_the_recordings_times_and_names_stay_inside(command):
+    rows = [("../up", 1, 2), ("_summary", 2, 3.3), ("late", 3, 9), ("a/b", 0, 1), ("A/B", 0, 1), ("mine", 0, 1)]
+    Path("m.csv").write_text("id,audio,text,start,end\n" + "".join(f"{n},in/13.wav,cab,{a},{b}\n" for n, a, b in rows))
+    Path("out").mkdir()
+    Path("out/mine.json").write_text("[1]")
+    assert main([command[0], "m.csv", *command[2:], "out"]) == 1
+    assert [each["name"] for each in summary()["failures"]] == ["late", "mine"]
+    assert (Path("out/mine.json").read_text(), len(list(Path("out").rglob("*.ctm")))) == ("[1]", 4)
+    found = speech.Alignment.load("out/%2E./up.json")
+    assert found.start == 1 <= found.words[0].start < found.words[0].end <= found.end == 2
+
+
+def test_a_second_run_on_one_folder_is_refused(command, capsys):
+    Path("out").mkdir()
+    with pytest.importorskip("filelock").FileLock("out/.lock"):
+        assert main([*command, "out"]) == 1
+    assert "another run is writing here" in capsys.readouterr().err
+
+
+def test_ray_gives_the_same_files_though_a_worker_is_killed(command, monkeypatch):
+    from pathsum.speech.corpus import on_ray
+
+    if not importlib.util.find_spec("ray"):  # The command must be the first to import it.
+        pytest.skip("needs the ray extra")
+    collect, calls, workers = on_ray._Pool._collect, itertools.count(), set()
+
+    def kill_on_the_way(pool):
+        """The worker stops before it gets its next tasks, and dies with them in hand."""
+        workers.update(pool.alive)
+        if (call := next(calls)) == 2:
+            os.kill(pids[0], signal.SIGKILL)
+        outcomes = collect(pool)
+        if call == 1:
+            pids.append(pool.ray.get(next(iter(workers)).__ray_call__.remote(lambda _: os.getpid())))
+            os.kill(pids[0], signal.SIGSTOP)
+        return outcomes
+
+    pids = []
+    monkeypatch.setattr(on_ray._Pool, "_collect", kill_on_the_way)
+    monkeypatch.setattr(on_ray, "CORES_A_WORKER", torch.get_num_threads())
+    Path("in/0.wav").write_bytes(b"")
+    assert [main([*command, "one"]), main([*command, "ray", "--ray", "--workers", "1"])] == [1, 1]
+    assert (results("ray"), summary("ray"), len(workers)) == (results("one"), summary("one"), 2)

@@ -1,0 +1,56 @@
+"""Models of several kinds, tiny and untrained."""
+
+import json
+
+import pytest
+
+transformers = pytest.importorskip("transformers")
+tokenizers = pytest.importorskip("tokenizers")
+
+LETTERS = [*"abcdeknpsuwé'", "|", "<unk>", "<pad>"]
+TINY = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
+
+
+def letter_tokenizer(folder):
+    """Its added `<s>` and `</s>` lie past the model's columns."""
+    (folder / "vocab.json").write_text(json.dumps({token: i for i, token in enumerate(LETTERS)}))
+    return transformers.Wav2Vec2CTCTokenizer(str(folder / "vocab.json"))
+
+
+def piece_tokenizer():
+    pieces = ["<unk>", "▁", "▁bad", "▁a", "ed", *"abcde", "<pad>"]
+    model = tokenizers.Tokenizer(tokenizers.models.Unigram([(piece, -1.0) for piece in pieces], unk_id=0))
+    model.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace()
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=model, unk_token="<unk>", pad_token="<pad>")
+
+
+def mel_model_with_adapter(folder):
+    config = transformers.Wav2Vec2BertConfig(
+        vocab_size=16, pad_token_id=15, add_adapter=True, output_hidden_size=16, **TINY
+    )
+    return transformers.Wav2Vec2BertForCTC(config), transformers.SeamlessM4TFeatureExtractor(), letter_tokenizer(folder)
+
+
+def subword_model_at_8_khz(folder):
+    config = transformers.HubertConfig(
+        vocab_size=11, pad_token_id=10, conv_dim=[8] * 7, conv_stride=[5, 3, 2, 2, 2, 2, 2], **TINY
+    )
+    return (
+        transformers.HubertForCTC(config),
+        transformers.Wav2Vec2FeatureExtractor(sampling_rate=8000),
+        piece_tokenizer(),
+    )
+
+
+def letter_model(folder):
+    """Like the default model, it normalises its first convolution over the whole clip."""
+    config = transformers.Wav2Vec2Config(
+        vocab_size=16, pad_token_id=15, conv_dim=[8] * 7, initializer_range=0.5, **TINY
+    )
+    return transformers.Wav2Vec2ForCTC(config), transformers.Wav2Vec2FeatureExtractor(), letter_tokenizer(folder)
+
+
+def saved(build, folder):
+    for part in build(folder):
+        part.save_pretrained(folder)
+    return folder

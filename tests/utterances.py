@@ -1,0 +1,20 @@
+"""Scores of a model that hears a given text perfectly."""
+
+import torch
+
+LETTERS = ["<blk>", "|", *"ABCDEFGHIJKLMNOPQRSTUVWXYZ'"]
+FRAME_SECONDS = 0.02
+
+
+def hearing(tokens, names=LETTERS):
+    """Each token takes a frame and is followed by two of blank. A full stop is a second of blank."""
+    path = [0] * 10
+    for token in tokens:
+        path += [0] * 50 if token == "." else [names.index("|" if token == " " else token), 0, 0]
+    return (12.0 * torch.eye(len(names))[path + [0] * 10]).log_softmax(1)
+
+
+def aligned(said, written, **options):
+    from pathsum import speech
+
+    return speech.align_emissions(hearing(said.upper()), written, LETTERS, FRAME_SECONDS, **options)
