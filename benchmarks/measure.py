@@ -68,7 +68,10 @@ class Meter:
                 runs.append(defaultdict(float))
             elif runs:
                 runs[-1][event.name[:48]] += event.time_range.elapsed_us() / 1e6
-        return runs[:: -2 if isinstance(call, Destructive) else -1][:repeats]
+        flushes = 2 if isinstance(call, Destructive) else 1
+        if len(runs) > flushes * (repeats + 1):  # The call launches the flush's kernel too, so its runs cannot be told.
+            return []
+        return runs[::-flushes][:repeats]
 
     def _with_peak(self, call):
         """The call's wall time, and the most memory that it adds, results included."""

@@ -61,6 +61,7 @@ def test_what_is_odd_but_whole_is_read(tmp_path):
     at = data.index(b"data") + 4
     odd = {
         "piped.wav": data[:at] + b"\xff" * 4 + data[at + 4 :],
+        "tags in Latin-1.wav": data.replace(b"Lavf", b"L\xe9vf"),
         "really a wav.mp3": data,
         "http: 100%d.wav": data,
         "tagged.mp3": mp3.read_bytes() + b"TAG" + b"title".ljust(125, b"\0"),

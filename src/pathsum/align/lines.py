@@ -161,5 +161,5 @@ def align_lines(
     states = best_states(backend, Problem(scores, fillers, lanes), len(labels)).long()
     tokens, kinds, is_label = lanes[TOKEN][states // 2].long(), lanes[KIND][states // 2].long(), states % 2 == 1
     picked = torch.where(is_label, scores.gather(1, tokens[:, None])[:, 0], fillers.gather(1, kinds[:, None])[:, 0])
-    is_speech = ~is_label & (picked > pause)
+    is_speech = (states % 2 == 0) & (picked > pause)
     return _result(states.cpu().numpy(), picked, is_speech.cpu().numpy(), labels, bounds)

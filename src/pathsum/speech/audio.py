@@ -30,6 +30,8 @@ _OPTIONS = {
     "format_whitelist": "wav,w64,flac,mp3,ogg,mov,aac,aiff,caf,matroska,asf,au,nistsphere",
     "protocol_whitelist": "",
 }
+# Before version 19, PyAV refuses tags that are not UTF-8 unless it is told otherwise. Later ones lack the option.
+_ANY_TAGS: dict[str, Any] = {"metadata_errors": "ignore"} if int(av.__version__.split(".")[0]) < 19 else {}
 
 
 @contextlib.contextmanager
@@ -40,7 +42,7 @@ def open_audio(path: Path) -> Iterator[tuple[Any, float]]:
         if not head:
             raise ValueError(f"{path}: is empty")
         try:
-            with av.open(file, "r", options=_OPTIONS, metadata_errors="ignore") as container:
+            with av.open(file, "r", options=_OPTIONS, **_ANY_TAGS) as container:
                 if not container.streams.audio:
                     raise ValueError("holds no audio")
                 promised = _promised_seconds(container, head)

@@ -101,15 +101,19 @@ class AcousticModel:
     def emissions(self, samples: Samples, progress: Progress | None = None) -> Tensor:
         """T×V scores. Every window starts on a whole frame, so frame t begins at sample t × hop throughout."""
         kept, context = (round(seconds * self.rate / self.hop) for seconds in (WINDOW_SECONDS, CONTEXT_SECONDS))
-        pieces, first, is_last = [], 0, False
+        # Small results kept between the model's large buffers would stop the heap from shrinking.
+        whole = torch.empty(len(samples) // self.hop + context, self.columns, device=self.device)
+        first, is_last = 0, False
         while not is_last:
             if progress:
                 progress(first * self.hop / self.rate, len(samples) / self.rate)
             lead, end = min(first, context), (first + kept + context) * self.hop
             is_last = end >= len(samples)
             scores = self.scores(samples[(first - lead) * self.hop : end])
-            pieces.append(scores[lead:] if is_last else scores[lead : lead + kept])
-            first += kept
+            own = scores[lead:] if is_last else scores[lead : lead + kept]
+            whole[first : first + len(own)] = own
+            first += len(own)
+            del scores, own
         if progress:
             progress(len(samples) / self.rate, len(samples) / self.rate)
-        return torch.cat(pieces)
+        return whole[:first]
