@@ -1,15 +1,18 @@
 """Texts that do not match their audio, on the shared clips joined end to end: python -m benchmarks.joined"""
 
+import itertools
 import json
+import tempfile
+import wave
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-import torch
 
 from benchmarks import peers
 from benchmarks.decoding import SHARED
 from pathsum import speech
-from pathsum.speech import audio
+from pathsum.speech import audio, cutting
 
 FRAME_SECONDS, RATE, DRAWS = 0.02, 16_000, 4
 CASES = {
@@ -87,10 +90,41 @@ def theirs(scores, tokens, lines):
     return scored(lines, starts, [score < -2 for *_, score in segments])
 
 
+def report_warnings(tokens):
+    """A text that is too long for the audio is an error, which gives the same cause."""
+    texts, warned = [text_of([line]) for line in lines_of(SHARED, itertools.repeat(0))], {True: [], False: []}
+    named = np.load(SHARED / "speech" / "emissions.npz")
+    for i, scores in enumerate(named[name] for name in clips(SHARED)):
+        for j, text in enumerate(texts):
+            try:
+                message = " ".join(speech.align_emissions(scores, text, tokens, FRAME_SECONDS).warnings)
+            except ValueError as error:
+                message = str(error)
+            warned[i == j].append("another recording" in message)
+    own, other = (f"{sum(warned[side])} of {len(warned[side])}" for side in (True, False))
+    print(f"Warned of: {other} texts of other clips, and {own} own texts.")
+
+
+def report_cuts(aligner, samples, lines):
+    """A letter is lost if the clip gives it under half of the probability that the whole recording gave it."""
+    with tempfile.TemporaryDirectory() as folder:
+        with wave.open(f"{folder}/all.wav", "wb") as file:
+            file.setparams((1, 2, RATE, 0, "NONE", ""))
+            file.writeframes(audio.as_pcm(samples))
+        found = aligner.align(f"{folder}/all.wav", text_of(lines))
+        kept, _ = cutting.cut(found, Path(folder), 0)
+        again = [aligner.align(f"{folder}/all-{clip.number:04}.wav", clip.line.text).lines[0] for clip in kept]
+    before, after = ([[c for w in line.words for c in w.characters] for line in side] for side in (found.lines, again))
+    whole = sum(line.spoken and len(a) == len(b) for line, a, b in zip(again, after, before, strict=True))
+    lost = sum(a[i].score < b[i].score / 2 for a, b in zip(after, before, strict=True) for i in (0, -1))
+    print(f"Cut: {whole} of {len(lines)} clips align again with every letter; {lost} first or last letters are lost.")
+    print(f"The lines' confidences are from {min(line.confidence for line in found.lines):.2f}.")
+
+
 def main():
     parts = [audio.read_audio(SHARED / "speech" / "audio" / f"{name}.flac", RATE) for name in clips(SHARED)]
-    model = speech.Aligner(device="cpu")._model
-    scores, tokens = torch.clone(model.emissions(np.concatenate(parts))), list(model.speller.tokens.names)
+    model = (aligner := speech.Aligner(device="cpu"))._model
+    scores, tokens = model.emissions(np.concatenate(parts)), list(model.speller.tokens.names)
     lines = lines_of(SHARED, np.cumsum([0, *map(len, parts)]) / RATE)
     print("| text | | within 40 ms | worst | unspoken lines marked | spoken lines marked |\n" + "| --- " * 6 + "|")
     for case, changes in CASES.items():
@@ -103,6 +137,8 @@ def main():
                 counts = " | ".join(f"{each.sum()} of {len(each)}" if len(each) else "" for each in marks)
                 figures = f"{100 * (errors <= 0.0401).mean():.1f} % | {errors.max():.2f} s | {counts}"
                 print(f"| {case * (align is ours)} | {name} | {figures} |")
+    report_warnings(tokens)
+    report_cuts(aligner, np.concatenate(parts), lines)
 
 
 if __name__ == "__main__":

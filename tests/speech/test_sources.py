@@ -55,6 +55,20 @@ def test_manifests_as_they_are_saved(listed, content):
     assert listed({"m": content, "x/a.wav": ""}, "m") == ITEMS
 
 
+@pytest.mark.parametrize("start", ["1,200.5", "1.200,5", "1\xa0200,5", "20:00,5"])
+def test_seconds_as_spreadsheets_show_them(listed, start):
+    assert listed({"m": f'audio,text,start\na.wav,x,"{start}"'}, "m")[0][3] == 1200.5
+
+
+def test_a_bad_line_of_json_is_a_failure_of_its_own(listed):
+    first, good, last = listed({"m": f'# mine\n{OBJECTS[1]}\n{{"audio": "c.wav", "text": "x\\u0000"}}'}, "m")
+    assert (first[:22], good, last) == (
+        "m, line 1: is not JSON",
+        ITEMS[1],
+        "m, line 3: its text holds the character U+0000",
+    )
+
+
 def test_a_quote_swallows_no_rows(listed):
     rows = listed({"m": 'path\tsentence\na.wav\t"Well\nb.wav\tthen"\n'}, "m")
     assert [text for _, _, text, *_ in rows] == ['"Well', 'then"']

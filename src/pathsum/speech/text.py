@@ -15,7 +15,7 @@ _MARKS = {
     codecs.BOM_UTF16_LE: "utf-16",
     codecs.BOM_UTF16_BE: "utf-16",
 }
-_CONTROL = re.compile(r"[\x00-\x08\x0e-\x1f\x7f-\x84\x86-\x9f]")
+CONTROL = re.compile(r"[\x00-\x08\x0e-\x1f\x7f-\x84\x86-\x9f]")
 _DOCUMENT = re.compile(r"\s*(\{\\rtf|%PDF-|<\?xml|<!doctype|<html|\[Script Info\]|File type = .ooText)", re.IGNORECASE)
 
 
@@ -51,7 +51,7 @@ def decoded(path: Path, most_bytes: int = MOST_BYTES, kind: str = "transcript") 
         raise ValueError(f"{path}, line {line}: is not text in {encoding}; save the {kind} as UTF-8") from None
     # Joined files hold a byte-order mark each, and DOS ended a file with Ctrl-Z.
     text = text.replace("\ufeff", "").rstrip("\x1a")
-    if control := _CONTROL.search(text):
+    if control := CONTROL.search(text):
         line = _line_of(text[: control.start()])
         raise ValueError(f"{path}, line {line}: is not plain text: it holds the character U+{ord(control[0]):04X}")
     if _DOCUMENT.match(text):

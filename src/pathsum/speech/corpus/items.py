@@ -36,6 +36,8 @@ Entry = Item | Failure
 def seconds_of(name: str, given: object, decimal_comma: bool = False) -> float:
     """A number, or a time such as 1:02:03.5. A comma before three digits is a decimal one only where it must be."""
     text = str(given).strip()
+    if grouped := re.fullmatch(r"\d{1,3}([,.'\s])\d{3}(?!\1)[.,]\d+", text):
+        text, decimal_comma = text.replace(grouped[1], ""), True
     if decimal_comma or ":" in text or not re.search(r",\d{3}$", text):
         text = text.replace(",", ".")
     parts = text.split(":")

@@ -12,7 +12,7 @@ from pathlib import Path, PurePath
 from typing import Any
 
 from pathsum.speech.corpus.items import AUDIO_ENDING, TEXT_ENDINGS, Entry, Failure, Item, located, seconds_of
-from pathsum.speech.text import decoded
+from pathsum.speech.text import CONTROL, decoded
 
 MOST_BYTES = 2 << 30
 MOST_TITLE_ROWS = 20
@@ -106,7 +106,8 @@ def _item(fields: dict[str, Any], origin: str, folders: tuple[Path, ...], decima
     for name in ("audio", "text file" if "text file" in fields else "text"):
         if not isinstance(fields.get(name), str):
             raise ValueError(f"its {name} is not a string" if name in fields else f"has no {name}")
-    text = fields.get("text file") or fields["text"]
+    if control := CONTROL.search(text := fields.get("text file") or fields["text"]):
+        raise ValueError(f"its text holds the character U+{ord(control[0]):04X}")
     if "text file" in fields or (len(text) < 1024 and text.strip().lower().endswith(TEXT_ENDINGS)):
         file = located(text.strip(), folders)
         text = file if "text file" in fields or os.path.exists(file) or len(text.split()) == 1 else text
@@ -127,7 +128,7 @@ def _item(fields: dict[str, Any], origin: str, folders: tuple[Path, ...], decima
 def read(path: Path) -> list[Entry]:
     text, separator = decoded(path, MOST_BYTES, "manifest"), ""
     try:
-        if re.match(r"\s*(\{|\[\s*\{)", text):
+        if re.match(r"\s*(\{|\[\s*\{)", text) or re.search(r'(?m)^\{ ?"\w+": ?["\d]', text[:4096]):
             rows = list(_json_rows(text))
         else:
             _, separator, _ = header = _header(text)
