@@ -3,6 +3,7 @@ import itertools
 import json
 import os
 import signal
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -156,3 +157,10 @@ def test_ray_gives_the_same_files_though_a_worker_is_killed(command, monkeypatch
     Path("in/0.wav").write_bytes(b"")
     assert [main([*command, "one"]), main([*command, "ray", "--ray", "--workers", "1"])] == [1, 1]
     assert (results("ray"), summary("ray"), len(workers)) == (results("one"), summary("one"), 2)
+
+
+def test_an_address_without_a_cluster_is_named_at_once(command, capsys):
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        assert main([*command, "out", "--ray", address := f"127.0.0.1:{deaf.getsockname()[1]}"]) == 1
+    assert f"--ray {address}: " in capsys.readouterr().err

@@ -45,7 +45,7 @@ def test_clips_are_one_channels_samples_around_the_confident_lines(call, tmp_pat
 
 
 def test_a_saved_alignment_is_cut_and_the_manifest_keeps_other_recordings(call, tmp_path, capsys):
-    assert main(["align", *call[1], "-o", "a.json", "-o", "a.vtt"]) == 0
+    assert main(["align", call[1][0], "-o", "a.json", *call[1][1:], "-o", "a.vtt"]) == 0
     assert capsys.readouterr().err.splitlines()[:2] == [
         "pathsum: never spoken: Never said at all.",
         "pathsum: not in the text, 1.80 to 2.42 s: NOT WRITTEN",

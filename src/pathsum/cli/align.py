@@ -8,8 +8,11 @@ from pathsum.cli import aligning, common
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("audio", metavar="AUDIO", type=Path, nargs="?", help="a WAV, FLAC, MP3, Ogg or M4A file")
-    parser.add_argument("text", metavar="TEXT", type=Path, help="plain text, SRT or WebVTT")
+    parser.add_argument(
+        "audio", metavar="AUDIO", type=Path, help="WAV, FLAC, MP3, Ogg or M4A; optional with --emissions"
+    )
+    # With nargs="?", argparse would refuse an option between the two files.
+    parser.add_argument("text", metavar="TEXT", type=Path, help="plain text, SRT or WebVTT").required = False
     parser.add_argument(
         "-o",
         "--output",
@@ -25,9 +28,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
+    if options.text is None:
+        options.audio, options.text = None, options.audio
     inputs = aligning.inputs_of(options)
     common.quiet_transformers()
-    from pathsum.speech import alignment, output
+    from pathsum.speech import output
 
     for path in options.output:
         ending = output.ending_of(path, has_audio=bool(options.audio and not options.audio.is_fifo()))
@@ -39,6 +44,5 @@ def run(options: argparse.Namespace) -> None:
         found.save(path)
     print(f"{'start':>9} {'end':>9} {'score':>6}  word")
     for word in found.words:
-        mark = f"  ({word.kind})" if word.kind in (alignment.WILDCARD, alignment.UNSPOKEN) else ""
-        print(f"{word.start:9.2f} {word.end:9.2f} {word.score:6.2f}  {word.word}{mark}")
+        print(f"{word.start:9.2f} {word.end:9.2f} {word.score:6.2f}  {word.word}")
     aligning.report(found)

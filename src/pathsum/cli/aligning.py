@@ -105,11 +105,16 @@ def note(notes: list[str], where: str) -> None:
 
 
 def report(alignment: "Alignment") -> None:
+    from pathsum.speech.alignment import WILDCARD
     from pathsum.speech.output.display import was_skipped
 
     for warning in alignment.warnings:
         print(f"pathsum: warning: {warning}", file=sys.stderr)
+    if not any(line.spoken for line in alignment.lines):
+        print("pathsum: no line counts as spoken; --keep-lines gives them all times anyway", file=sys.stderr)
     if not alignment.warnings:
         note([f"never spoken: {_short(line.text)}" for line in filter(was_skipped, alignment.lines)], "in the JSON")
         gaps = [f"not in the text, {gap.start:.2f} to {gap.end:.2f} s: {_short(gap.heard)}" for gap in alignment.gaps]
         note(gaps, "in the JSON")
+        if wild := [word.word for word in alignment.words if word.kind == WILDCARD]:
+            print(f"pathsum: timed without a spelling ({len(wild)}): {_short(' '.join(wild))}", file=sys.stderr)

@@ -3,6 +3,8 @@
 import collections
 import contextlib
 import os
+import re
+import socket
 import threading
 from collections.abc import Generator, Iterator
 from typing import Any
@@ -17,6 +19,7 @@ from pathsum.speech.corpus.work import Outcome, Settings, Task, Worker
 MOST_DEATHS = 3
 """Of workers with one task in hand, or in a row while loading the model."""
 CORES_A_WORKER = 4
+CONNECT_SECONDS = 10
 SLOTS = 2
 """Tasks in a worker's hands: one is read while the other is aligned."""
 
@@ -38,9 +41,19 @@ class Remote:
             return list(self._worker.align(loaded))
 
 
+def _check_reachable(address: str) -> None:
+    """Ray itself would try for minutes."""
+    try:
+        if place := re.fullmatch(r"(?:ray://)?\[?([^/\]]+)\]?:(\d{1,5})", address):
+            socket.create_connection((place[1], int(place[2])), CONNECT_SECONDS).close()
+    except OSError as error:
+        raise ValueError(f"--ray {address}: no cluster answers there: {error.strerror or error}") from None
+
+
 @contextlib.contextmanager
 def connected(address: str) -> Iterator[Any]:
     """Ray, at an address. "local" starts a cluster that talks to nothing beyond this machine."""
+    _check_reachable(address)
     with contextlib.ExitStack() as stack:
         if address == "local":
             quiet = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
@@ -52,7 +65,7 @@ def connected(address: str) -> Iterator[Any]:
             stack.enter_context(mock.patch("ray._private.node.Node.start_api_server"))
         try:
             ray.init(address, logging_level="error", log_to_driver=False)
-        except (ConnectionError, RuntimeError, ValueError, ImportError) as error:
+        except (OSError, RuntimeError, ValueError, ImportError) as error:
             raise ValueError(f"--ray {address}: {files.describe(error)}") from None
         stack.callback(ray.shutdown)
         yield ray
