@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Without cached bytecode, each process that the tests start would compile torch's Python anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint wheel-check
 

@@ -43,9 +43,17 @@ def _reduce(self, inputs):
 
 
 def _scan(self, inputs):
-    """The only scan of our own is a running maximum."""
-    assert self.combine_fn.__name__ == "_larger"
-    return [self.to_tensor(np.maximum.accumulate(inputs[0].handle.data, self.axis), inputs[0].dtype)]
+    """By doubling, on whole slices."""
+    arrays = [np.moveaxis(each.handle.data.copy(), self.axis, 0) for each in inputs]
+    for step in 1 << np.arange((len(arrays[0]) - 1).bit_length()):
+        later = np.arange(len(arrays[0]))
+        sides = [[array[rows] for array in arrays] for rows in (np.maximum(later - step, 0), later)]
+        tensors = [self.to_tensor(part, each.dtype) for side in sides for part, each in zip(side, inputs, strict=True)]
+        combined = self.combine_fn.fn(*tensors)
+        for array, part in zip(arrays, combined if isinstance(combined, tuple) else [combined], strict=True):
+            array[step:] = part.handle.data[step:]
+    pairs = zip(arrays, inputs, strict=True)
+    return [self.to_tensor(np.moveaxis(array, 0, self.axis), each.dtype) for array, each in pairs]
 
 
 def prepare():
