@@ -32,13 +32,13 @@ def frames_of(words):
     return [(round(word.start / FRAME_SECONDS), round(word.end / FRAME_SECONDS)) for word in words]
 
 
-def test_word_times_are_the_expected_ones(align, shared):
+def test_word_times_are_the_expected_ones(align, shared, emissions, tokens):
     for name, clip in list(read_clips(shared).items())[::8]:
         words = align(name)
         # The expected path may not end in a separator, so its last word covers the one that the model gives.
         (*found, end), (*expected, latest) = (np.ravel(spans).tolist() for spans in (frames_of(words), clip.spans))
         assert found == expected
-        assert end == {"1998-15444-0001": 275, "533-1066-0000": 92}.get(name, latest)
+        assert end == 1 + int((emissions[name].argmax(1) > tokens.index("|")).nonzero().max()) <= latest
         assert all(0 < word.score <= 1 for word in words)
 
 

@@ -57,7 +57,7 @@ def open_audio(path: Path) -> Iterator[tuple[Any, float]]:
 def rough_seconds(path: Path, channel: int | None = None) -> float:
     """From the header alone, or 0."""
     with open_audio(path) as (container, promised):
-        check_channel(channel, container.streams.audio[0].channels)
+        check_channel(channel, container.streams.audio[0].codec_context.layout.nb_channels)
         return promised or float((container.duration or 0) / av.time_base)
 
 
@@ -65,10 +65,10 @@ def read_recording(path: Path, rate: int | None, channel: int | None = None) -> 
     """Decode a file's first audio stream: one channel, or the mean of them all. Without a rate, keep no samples."""
     data, seconds = bytearray(), 0.0  # It grows in place, where joining pieces would hold everything twice.
     with open_audio(path) as (container, promised):
-        stream = container.streams.audio[0]
+        codec = container.streams.audio[0].codec_context
         for piece, seconds in _decode(container, rate, promised, channel):  # noqa: B007
             data += piece.data if rate else b""
-        shape = (stream.rate, round(seconds * stream.rate), stream.channels)
+        shape = (codec.sample_rate, round(seconds * codec.sample_rate), codec.layout.nb_channels)
     return np.frombuffer(data, np.float32), Recording(os.path.abspath(path), *shape, channel)
 
 
@@ -121,10 +121,10 @@ def recorded(
 def _promised_seconds(container: Any, head: bytes) -> float:
     """The length that the header states, or 0. FFmpeg guesses some from the file's size; those do not count."""
     stream, kind = container.streams.audio[0], container.format.name.split(",")[0]
-    if kind == "wav" and (at := head.find(b"data")) > 0 and len(head) >= at + 8 and stream.bit_rate:
+    if kind == "wav" and (at := head.find(b"data")) > 0 and len(head) >= at + 8 and stream.codec_context.bit_rate:
         (size,) = struct.unpack_from("<I", head, at + 4)
         # A program that writes to a pipe cannot know the size, and puts a huge one.
-        return float(8 * size / stream.bit_rate) if size < 0x7FFF0000 and head.startswith(b"RIFF") else 0.0
+        return float(8 * size / stream.codec_context.bit_rate) if size < 0x7FFF0000 and head[:4] == b"RIFF" else 0.0
     is_stated = kind in ("flac", "mov") or (kind == "mp3" and (b"Xing" in head or b"Info" in head))
     return float(stream.duration * stream.time_base) if is_stated and stream.duration else 0.0
 

@@ -71,8 +71,8 @@ def read(file: Any, may_map: bool) -> tuple[Layout, Alphabet, dict[int, str] | N
             at += -at % _ALIGNMENT
             tables.append(np.frombuffer(data.data, kind, description["sizes"][name], at))
             at += tables[-1].nbytes
-        bounds, arcs, finals, columns, roles, labels = tables
-        arcs, blank, pairs = arcs.reshape(-1, 4), description["blank"], description["words"]
+        bounds, flat, finals, columns, roles, labels = tables
+        arcs, blank, pairs = flat.reshape(-1, 4), description["blank"], description["words"]
         alphabet = Alphabet(columns, roles, labels, blank, *map(_strings, map(description.get, ("tokens", "pieces"))))
         words = None if pairs is None else {int(key): name for key, name in pairs}
         _strings(words and words.values())

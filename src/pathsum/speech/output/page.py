@@ -38,7 +38,7 @@ def _sound_and_peaks(alignment: Alignment) -> tuple[bytes, bytes]:
     sound, peaks, rest, step = io.BytesIO(), [], np.zeros(0, np.float32), RATE // PEAKS_A_SECOND
     with av.open(sound, "w", "mp3") as container:
         stream = container.add_stream("libmp3lame", rate=RATE, layout="mono")
-        stream.bit_rate = BIT_RATE
+        stream.codec_context.bit_rate = BIT_RATE
         for part in _samples(alignment):
             frame = av.AudioFrame.from_ndarray(audio.as_pcm(part)[None], "s16", "mono")
             frame.sample_rate = RATE

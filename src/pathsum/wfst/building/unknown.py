@@ -45,6 +45,6 @@ def with_spelling(graph: Fst, tokens: Tokens, spellings: list[Spelling]) -> Fst:
         labels = np.tile(np.append(label_of(tokens, 0, UNKNOWN) + laters, 0), count)
         destinations = np.tile(np.append(states + contexts[laters], entry[DESTINATION]), count)
         arcs.append(rows(labels, 0 * labels, later_costs.reshape(-1), destinations))
-        states += count
+        states += int(count)
     finals = np.append(graph.finals, np.full(states - len(graph.finals), np.inf))
     return Fst(np.concatenate(sources), np.concatenate(arcs), finals, graph.start)
