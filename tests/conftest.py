@@ -16,6 +16,7 @@ if not HAS_CARD:
     os.environ["TRITON_INTERPRET"] = "1"
 if "PYTEST_XDIST_WORKER" in os.environ:  # The workers fill the cores; more threads would only spin.
     torch.set_num_threads(1)
+    os.environ["OMP_NUM_THREADS"] = "1"
 # Compilers and the interpreter make many small objects, and each full collection walks all of torch.
 gc.set_threshold(50_000)
 

@@ -1,3 +1,4 @@
+import functools
 import importlib.util
 import itertools
 import json
@@ -133,7 +134,7 @@ def test_a_second_run_on_one_folder_is_refused(command, capsys):
     assert "another run is writing here" in capsys.readouterr().err
 
 
-def test_ray_gives_the_same_files_though_a_worker_is_killed(command, monkeypatch):
+def test_ray_gives_the_same_files_though_a_worker_is_killed(command, monkeypatch, request):
     from pathsum.speech.corpus import on_ray
 
     if not importlib.util.find_spec("ray"):  # The command must be the first to import it.
@@ -153,7 +154,9 @@ def test_ray_gives_the_same_files_though_a_worker_is_killed(command, monkeypatch
 
     pids = []
     monkeypatch.setattr(on_ray._Pool, "_collect", kill_on_the_way)
-    monkeypatch.setattr(on_ray, "CORES_A_WORKER", torch.get_num_threads())
+    monkeypatch.setattr(on_ray, "CORES_A_WORKER", 1)
+    request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(1)  # Equal bits need equal threads.
     Path("in/0.wav").write_bytes(b"")
     assert [main([*command, "one"]), main([*command, "ray", "--ray", "--workers", "1"])] == [1, 1]
     assert (results("ray"), summary("ray"), len(workers)) == (results("one"), summary("one"), 2)

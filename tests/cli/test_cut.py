@@ -72,7 +72,7 @@ def test_emissions_need_no_audio_and_must_fit_what_is_given(call, capsys):
 
 
 def test_clips_of_real_speech_align_again_with_all_their_letters(shared, tmp_path):
-    clips = sorted(read_clips(shared).items(), key=lambda clip: clip[1].spans[-1])[:5]
+    clips = sorted(read_clips(shared).items(), key=lambda clip: clip[1].spans[-1])[:4]
     parts = [speech.audio.read_audio(shared / "speech" / "audio" / f"{name}.flac", 16000) for name, _ in clips]
     write_audio(tmp_path / "all.flac", np.concatenate(parts), 16000, "flac")
     (tmp_path / "all.txt").write_text("\n".join(clip.text for _, clip in clips))

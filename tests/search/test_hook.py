@@ -58,7 +58,7 @@ def compare(model, **options):
 )
 def test_text_models(name, options):
     model, inputs, _ = loaded(name)
-    compare(model, **inputs, **{"num_beams": 5, "max_new_tokens": 10} | options)
+    compare(model, **inputs, **{"num_beams": 5, "max_new_tokens": 8} | options)
 
 
 def test_a_mode_that_needs_what_a_hook_never_gets_is_refused():

@@ -13,7 +13,17 @@ speech = pytest.importorskip("pathsum.speech", exc_type=ImportError)
 
 @pytest.fixture(scope="module")
 def aligner():
-    return speech.Aligner()
+    """Many tests align other texts with the same clips, so the model hears each window once."""
+    made, heard = speech.Aligner(), {}
+    listen = made._model.scores
+
+    def scores(samples):
+        if (key := samples.tobytes()) not in heard:
+            heard[key] = listen(samples)
+        return heard[key]
+
+    made._model.scores = scores
+    return made
 
 
 @pytest.fixture
