@@ -17,8 +17,7 @@ from pathsum.speech import audio
 
 def write_hour(path):
     """The shared clips over and over, as FLAC. Returns the lines."""
-    names = list(joined.clips(SHARED))
-    parts = [audio.read_audio(SHARED / "speech" / "audio" / f"{name}.flac", joined.RATE) for name in names]
+    parts = joined.recordings()
     offsets, lines = np.cumsum([0, *map(len, parts)]) / joined.RATE, []
     with av.open(str(path), "w") as container:
         stream = container.add_stream("flac", rate=joined.RATE, layout="mono")

@@ -37,6 +37,10 @@ def clips(shared):
     return json.loads((shared / "speech" / "expected_words.json").read_text())
 
 
+def recordings():
+    return [audio.read_audio(SHARED / "speech" / "audio" / f"{name}.flac", RATE) for name in clips(SHARED)]
+
+
 def lines_of(shared, offsets):
     """Each word with its start in its clip alone, moved by the seconds before that clip."""
     return [
@@ -122,7 +126,7 @@ def report_cuts(aligner, samples, lines):
 
 
 def main():
-    parts = [audio.read_audio(SHARED / "speech" / "audio" / f"{name}.flac", RATE) for name in clips(SHARED)]
+    parts = recordings()
     model = (aligner := speech.Aligner(device="cpu"))._model
     scores, tokens = model.emissions(np.concatenate(parts)), list(model.speller.tokens.names)
     lines = lines_of(SHARED, np.cumsum([0, *map(len, parts)]) / RATE)

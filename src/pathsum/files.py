@@ -18,6 +18,11 @@ DRAFT = ".pathsum-"
 _BLOCK = 1 << 20
 
 
+def in_file(name: Path | str, error: Exception) -> ValueError:
+    """An error that names its file, before any line that it begins with."""
+    return ValueError(f"{name}{', ' if str(error).startswith('line ') else ': '}{error}")
+
+
 @contextlib.contextmanager
 def unpacked(path: Path) -> Iterator[Any]:
     """A file's bytes, through gzip or xz if its content says so. A ValueError within comes out naming the file."""
@@ -34,7 +39,7 @@ def unpacked(path: Path) -> Iterator[Any]:
         except (EOFError, gzip.BadGzipFile, zlib.error, lzma.LZMAError):
             raise ValueError(f"{path}: its compressed data is cut short or damaged") from None
         except ValueError as error:
-            raise ValueError(f"{path}{', ' if str(error).startswith('line ') else ': '}{error}") from None
+            raise in_file(path, error) from None
 
 
 def text_blocks(file: Any) -> Iterator[tuple[int, bytes]]:

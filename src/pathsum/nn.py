@@ -174,13 +174,8 @@ class JointRNNTLoss(torch.nn.Module):
         arguments.check_reduction(reduction)
         as_joiner(activation, dropout)
         inspect.signature(joint_rnnt_loss).bind_partial(**options)
-        self.blank, self.reduction, self.activation, self.dropout, self.options = (
-            blank,
-            reduction,
-            activation,
-            dropout,
-            options,
-        )
+        self.blank, self.reduction, self.options = blank, reduction, options
+        self.activation, self.dropout = activation, dropout
         durations = options.get("durations")
         columns = vocabulary_size + (0 if durations is None else len(durations))
         self.linear = torch.nn.Linear(hidden_size, columns, bias, device, dtype)

@@ -7,7 +7,7 @@ from torch import Tensor
 from pathsum import arguments, kernels
 from pathsum.arguments import Ready, Transcripts, WholeNumbers
 from pathsum.kernels.buffers import TransducerState
-from pathsum.kernels.steps import Transducer
+from pathsum.kernels.steps import NO_ARC, Transducer
 
 LONGEST_DURATION = 64
 MOST_DURATIONS = 16
@@ -78,6 +78,15 @@ def explain(logits: Tensor, transcripts: Ready, scales: Tensor, model: Transduce
     _, max_frames, nodes, columns = logits.shape
     blanks = range(model.blank - len(model.big_blanks), model.blank + 1)
     transcripts.explain(scales, max_frames, columns - len(model.durations), blanks, nodes - 1)
+
+
+def state_without_arcs(lattice: Tensor, transcripts: Ready, model: Transducer, share: float) -> TransducerState:
+    """A prepared state, in which only the nodes that are then listed and weighed get arcs."""
+    state = TransducerState.allocate(lattice, len(model.steps))
+    state.norms.zero_()
+    state.arcs.fill_(NO_ARC)
+    kernels.load("transducer", lattice.device).prepare(lattice, *transcripts[:3], state, model, share)
+    return state
 
 
 def weigh(logits: Tensor, transcripts: Ready, state: TransducerState, model: Transducer, share: float) -> None:

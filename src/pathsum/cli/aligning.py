@@ -66,7 +66,7 @@ def _with_emissions(options: argparse.Namespace, script: "Script") -> "Alignment
     name, device = str(options.emissions), model.choose_device(options.device)
     scores = emissions.read(options.emissions, (options.audio or options.text).stem).to(device)
     recording = audio.read_recording(options.audio, None, options.channel)[1] if options.audio else None
-    seconds = recording.samples / recording.rate if recording else None
+    seconds = recording.seconds if recording else None
     frame_seconds = emissions.frame_seconds(options.frame_seconds, len(scores), seconds, name)
     if options.tokens:
         tokens = Tokens.read(options.tokens, options.blank, options.separator)

@@ -31,7 +31,7 @@ def _saved(options: argparse.Namespace) -> "Alignment":
     found = Alignment.load(options.text)
     channel = found.audio.channel if found.audio and options.channel is None else options.channel
     recording = audio.read_recording(options.audio, None, channel)[1]
-    seconds, then = recording.samples / recording.rate, found.audio.samples / found.audio.rate if found.audio else None
+    seconds, then = recording.seconds, found.audio.seconds if found.audio else None
     if max(found.end - seconds, abs((then or seconds) - seconds)) > audio.SLACK_SECONDS:
         raise ValueError(f"{options.audio}: lasts {seconds:.2f} s, but {options.text} is of {then or found.end:.2f} s")
     return dataclasses.replace(found, audio=recording, end=found.end if found.audio else seconds)

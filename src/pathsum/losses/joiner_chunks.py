@@ -10,7 +10,7 @@ from torch import Tensor
 from pathsum import arguments, kernels, transducers
 from pathsum.arguments import Ready
 from pathsum.kernels.buffers import TransducerState, as_listed, working_dtype
-from pathsum.kernels.steps import HIDDEN_MULTIPLE, NO_ARC, Joiner, Transducer
+from pathsum.kernels.steps import HIDDEN_MULTIPLE, Joiner, Transducer
 from pathsum.losses.transducer_autograd import Options
 
 CHUNK_BYTES = {"cuda": 128 << 20, "cpu": 8 << 20}
@@ -110,10 +110,7 @@ def forward(
     given: Layer, joiner: Joiner, transcripts: Ready, model: Transducer, options: Options, validate: bool
 ) -> tuple[Tensor, TransducerState]:
     lattice, stages = given.lattice(), kernels.load("transducer", given.weight.device)
-    state = TransducerState.allocate(lattice, len(model.steps))
-    state.norms.zero_()
-    state.arcs.fill_(NO_ARC)
-    stages.prepare(lattice, *transcripts[:3], state, model, options.share(len(lattice)))
+    state = transducers.state_without_arcs(lattice, transcripts, model, options.share(len(lattice)))
     chosen, count = given.nodes(state), None
     if may_wait := _may_wait(lattice, validate):
         # One sync gives both the number of nodes and whether any utterance is bad.

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from pathsum import kernels, transducers
+from pathsum.arguments import Ready
 from pathsum.kernels.buffers import TransducerState, as_listed
-from pathsum.kernels.steps import NO_ARC, Transducer
+from pathsum.kernels.steps import Transducer
 from pathsum.losses import derivatives
 from pathsum.losses.transducer_autograd import Options
 
@@ -26,12 +27,9 @@ def forward_operator(
     model = Transducer(blank, (), (), softmax, 0.0, delay_penalty, fastemit, clamp)
     options = Options(reduction, zero_infinity, keep)
     lattice, stages = lattice_of(logits, targets), kernels.load("transducer", logits.device)
-    state = TransducerState.allocate(lattice, 2)
-    targets, frames, labels = (t.contiguous() for t in (targets, frames, labels))
-    state.norms.zero_()
-    state.arcs.fill_(NO_ARC)
-    stages.prepare(lattice, targets, frames, labels, state, model, options.share(len(logits)))
-    stages.weigh(as_listed(logits.flatten(0, 2)), targets, state, model, listed.contiguous())
+    transcripts = Ready.packed(targets, frames, labels)
+    state = transducers.state_without_arcs(lattice, transcripts, model, options.share(len(logits)))
+    stages.weigh(as_listed(logits.flatten(0, 2)), transcripts.targets, state, model, listed.contiguous())
     return options.reduced_loss(state, model), *state
 
 

@@ -1,7 +1,6 @@
 """Aligning a recording with its text."""
 
 import dataclasses
-import math
 import os
 from collections.abc import Sequence
 
@@ -158,7 +157,7 @@ def align_emissions(
         blank: the blank's name, if it is not a usual one such as <blk> or <pad>.
         separator: the token between words, if it is not a usual one such as |.
     """
-    if not 0 < arguments.as_amount("frame_seconds", frame_seconds) < math.inf:
+    if arguments.as_amount("frame_seconds", frame_seconds) == 0:
         raise ValueError(f"frame_seconds is {frame_seconds}, but must be finite and above 0")
     ready = emissions.as_log_probs("scores", scores)
     table = emissions.fitted(Tokens.of("tokens", dict(enumerate(tokens)), blank, separator), ready, "scores")

@@ -85,6 +85,10 @@ class Recording:
     channels: int
     channel: int | None
 
+    @property
+    def seconds(self) -> float:
+        return self.samples / self.rate
+
 
 @dataclasses.dataclass(frozen=True)
 class Alignment:

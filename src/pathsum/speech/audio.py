@@ -84,10 +84,8 @@ def pieces_of(recording: Recording, rate: int) -> Iterator[Samples]:
     with open_audio(path) as (container, promised):
         for piece, seconds in _decode(container, rate, promised, recording.channel):  # noqa: B007
             yield piece
-        if abs(seconds - recording.samples / recording.rate) > SLACK_SECONDS:
-            raise ValueError(
-                f"lasts {seconds:.2f} s, but what was aligned lasted {recording.samples / recording.rate:.2f} s"
-            )
+        if abs(seconds - recording.seconds) > SLACK_SECONDS:
+            raise ValueError(f"lasts {seconds:.2f} s, but what was aligned lasted {recording.seconds:.2f} s")
 
 
 def as_pcm(samples: Samples) -> NDArray[np.int16]:

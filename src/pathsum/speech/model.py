@@ -80,7 +80,6 @@ class AcousticModel:
             raise ValueError(f"model {name}: its frames are not a fixed number of samples apart")
         self.columns = long.shape[1]
         self.speller = _speller(name, network.config, self.columns)
-        self.blank = self.speller.tokens.blank
 
     def seconds(self, frames: int) -> float:
         return round(frames * self.hop / self.rate, 6)

@@ -1,8 +1,8 @@
 """Giving frames to the words of a script.
 
 One search finds the lines. In it a word without a sure spelling, such as a number, is a wildcard of a frame or two with
-a gap on each side, and an aside is absent. So neither can move its neighbours. Each is then settled in the room that
-those neighbours leave: by the spelling that explains the speech there best, or else by taking that speech.
+a trail that scores like a gap, and an aside is absent. So neither can move its neighbours. Each is then settled in the
+room they leave: by the spelling that explains the speech there best, or else by taking that speech.
 """
 
 import dataclasses
@@ -116,9 +116,9 @@ def frames_needed(labels: Sequence[int]) -> int:
 class Search:
     """The options of `align_lines`."""
 
-    gap_penalty: float = 3.0
-    word_gap_penalty: float = 4.0
-    skip_lines: bool = True
+    gap_penalty: float
+    word_gap_penalty: float
+    skip_lines: bool
 
 
 class Placer:

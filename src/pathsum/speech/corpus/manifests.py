@@ -8,9 +8,10 @@ import json
 import os
 import re
 from collections.abc import Iterator
-from pathlib import Path, PurePath
+from pathlib import Path
 from typing import Any
 
+from pathsum import files
 from pathsum.speech.corpus.items import AUDIO_ENDING, TEXT_ENDINGS, Entry, Failure, Item, located, seconds_of
 from pathsum.speech.text import CONTROL, decoded
 
@@ -30,9 +31,13 @@ Row = tuple[int, dict[str, Any] | str]
 """A line's number, and its fields or what is wrong with it."""
 
 
-def _fields(pairs: Any) -> dict[str, Any]:
+def _plain(name: str) -> str:
     """Names match in any letter case, with or without spaces and underscores."""
-    given = {re.sub(r"[\W_]", "", name.casefold()): value for name, value in pairs}
+    return re.sub(r"[\W_]", "", name.casefold())
+
+
+def _fields(pairs: Any) -> dict[str, Any]:
+    given = {_plain(name): value for name, value in pairs}
     filled = {name: value for name, value in given.items() if value is not None and str(value).strip()}
     found = ((field, [filled[name] for name in names.split() if name in filled]) for field, names in _FIELDS.items())
     return {field: values[0] for field, values in found if values}
@@ -57,8 +62,8 @@ def _header(text: str) -> tuple[int, str, list[str]]:
             names = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
             found = _fields(zip(names, names, strict=True))
             if "audio" in found and found.keys() & {"text", "text file"}:
-                plain = [_fields([(name, name)]).keys() and re.sub(r"[\W_]", "", name.casefold()) for name in names]
-                if twice := next((name for name in plain if name and plain.count(name) > 1), None):
+                known = [_plain(name) for name in names if _fields([(name, name)])]
+                if twice := next((name for name in known if known.count(name) > 1), None):
                     raise ValueError(f"line {number}: has two columns named {twice!r}")
                 return number, separator, names
     raise ValueError("has no header: it needs columns named audio and text, parted by commas, semicolons or tabs")
@@ -119,9 +124,8 @@ def _item(fields: dict[str, Any], origin: str, folders: tuple[Path, ...], decima
     if not (channel := re.fullmatch(r"(\d{0,4})(?:[.,]0+)?", str(fields.get("channel", "")).strip())):
         raise ValueError(f"its channel is {str(fields['channel'])[:40]!r}, but must be a number from 0")
     audio, name = located(fields["audio"].strip(), folders), str(fields.get("id", "")).strip()
-    name = name or PurePath(audio).stem + f"-{channel[1]}" * bool(channel[1]) + f"-{round(1000 * start):08}" * bool(
-        times
-    )
+    side, offset = f"-{channel[1]}" if channel[1] else "", f"-{round(1000 * start):08}" if times else ""
+    name = name or audio.stem + side + offset
     return Item(name, audio, text, origin, start, end, int(channel[1]) if channel[1] else None)
 
 
@@ -134,7 +138,7 @@ def read(path: Path) -> list[Entry]:
             _, separator, _ = header = _header(text)
             rows = list(_table_rows(text, *header))
     except (ValueError, RecursionError) as error:
-        raise ValueError(f"{path}{', ' if str(error).startswith('line ') else ': '}{error}") from None
+        raise files.in_file(path, error) from None
     entries, unnamed = list[Entry](), dict[str, list[int]]()
     for number, fields in rows:
         origin = f"{path}, line {number}"

@@ -7,6 +7,7 @@ import hashlib
 import json
 import os
 import re
+import stat
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,7 @@ from pathsum import files
 from pathsum.speech import output
 from pathsum.speech.alignment import Alignment, from_json, to_json
 from pathsum.speech.corpus.items import Item
-from pathsum.speech.corpus.work import Settings, check_ordinary
+from pathsum.speech.corpus.work import Settings
 from pathsum.speech.text import MOST_BYTES
 
 SUMMARY, SUMMARY_VERSION, LOCK = "_summary.json", 1, ".lock"
@@ -29,8 +30,15 @@ def _digest(*parts: Any) -> str:
     return hashlib.sha256(json.dumps(parts, default=str).encode()).hexdigest()[:32]
 
 
+def _check_ordinary(path: Path) -> os.stat_result:
+    """A pipe or a device could keep the whole run waiting."""
+    if not stat.S_ISREG((status := path.stat()).st_mode):
+        raise ValueError(f"{path}: is not an ordinary file")
+    return status
+
+
 def _stamp(path: Path) -> tuple[str, int, int]:
-    status = check_ordinary(path)
+    status = _check_ordinary(path)
     return os.path.abspath(path), status.st_size, status.st_mtime_ns
 
 
@@ -79,7 +87,7 @@ class Store:
         self._fingerprints[item.name] = _digest(vars(made_from), _stamp(item.audio), self._settings)
         path = self._path(item)
         try:
-            check_ordinary(path)
+            _check_ordinary(path)
             content = json.loads(path.read_bytes())
         except (FileNotFoundError, ValueError, RecursionError):
             return None
@@ -96,7 +104,7 @@ class Store:
 
     @staticmethod
     def _content(path: Path) -> str:
-        if check_ordinary(path).st_size > MOST_BYTES:
+        if _check_ordinary(path).st_size > MOST_BYTES:
             return ""
         return hashlib.sha256(path.read_bytes()).hexdigest()
 

@@ -2,8 +2,7 @@
 
 import concurrent.futures
 import dataclasses
-import os
-import stat
+import itertools
 from collections.abc import Generator, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -40,13 +39,6 @@ class Loaded(NamedTuple):
     script: Script
     samples: audio.Samples
     recording: Recording
-
-
-def check_ordinary(path: Path) -> os.stat_result:
-    """A pipe or a device could keep the whole run waiting."""
-    if not stat.S_ISREG((status := path.stat()).st_mode):
-        raise ValueError(f"{path}: is not an ordinary file")
-    return status
 
 
 def _seconds(path: Path) -> float:
@@ -90,20 +82,22 @@ class Worker:
         script = Script.parse(item.text, item.origin) if isinstance(item.text, str) else Script.of(item.text)
         return Loaded(item, script, samples[round(item.start * rate) : round((item.end or seconds) * rate)], recording)
 
-    def read(self, task: Task) -> list[Loaded | Outcome]:
-        loaded: list[Loaded | Outcome] = []
-        decoded: dict[tuple[Path, int | None], tuple[audio.Samples, Recording] | Exception] = {}
-        for item in task:
+    def _segments(self, items: list[Item]) -> Iterator[Loaded | Outcome]:
+        """The items of one recording and channel."""
+        try:
+            decoded = audio.read_recording(items[0].audio, self._rate, items[0].channel)
+        except Exception as error:
+            yield from [(item, _cause(item, error)) for item in items]
+            return
+        for item in items:
             try:
-                if (key := (item.audio, item.channel)) not in decoded:
-                    decoded[key] = audio.read_recording(item.audio, self._rate, item.channel)
-                if isinstance(found := decoded[key], Exception):
-                    raise found
-                loaded.append(self._stretch(item, *found))
+                yield self._stretch(item, *decoded)
             except Exception as error:
-                decoded.setdefault(key, error.with_traceback(None))
-                loaded.append((item, _cause(item, error)))
-        return loaded
+                yield item, _cause(item, error)
+
+    def read(self, task: Task) -> list[Loaded | Outcome]:
+        recordings = itertools.groupby(task, lambda item: (item.audio, item.channel))
+        return [each for _, items in recordings for each in self._segments(list(items))]
 
     def _scores(self, clips: list[Loaded]) -> list[Tensor | None]:
         """None leaves a clip to run alone, where its failure is its own."""

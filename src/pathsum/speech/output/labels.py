@@ -27,9 +27,11 @@ def _tier(number: int, name: str, labelled: list[Interval], last: float) -> Iter
 
 def text_grid(alignment: Alignment, name: str) -> str:
     """Praat has no interval of length 0, so a word that takes no frames stands only in its line."""
+    lines = spoken_lines(alignment)
+    timed = [shown for _, words in lines for shown in words if shown.is_timed]
     tiers = {
-        "lines": [(line.start, line.end, one_row(words)) for line, words in spoken_lines(alignment)],
-        "words": [(shown.word.start, shown.word.end, shown.text) for shown in _words(alignment) if shown.is_timed],
+        "lines": [(line.start, line.end, one_row(words)) for line, words in lines],
+        "words": [(shown.word.start, shown.word.end, shown.text) for shown in timed],
         "gaps": [(gap.start, gap.end, gap.heard) for gap in alignment.gaps],
     }
     head = f'File type = "ooTextFile"\nObject class = "TextGrid"\n\nxmin = 0\nxmax = {alignment.end:f}\n'

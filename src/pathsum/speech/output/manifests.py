@@ -59,7 +59,7 @@ def lhotse(alignment: Alignment, name: str) -> str:
         "sources": [{"type": "file", "channels": channels, "source": audio.path}],
         "sampling_rate": audio.rate,
         "num_samples": audio.samples,
-        "duration": audio.samples / audio.rate,
+        "duration": audio.seconds,
         "channel_ids": channels,
     }
 
