@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from pathsum import files
-from pathsum.cli import aligning, common
+from pathsum.cli import aligning, common, report
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -45,4 +45,4 @@ def run(options: argparse.Namespace) -> None:
     print(f"{'start':>9} {'end':>9} {'score':>6}  word")
     for word in found.words:
         print(f"{word.start:9.2f} {word.end:9.2f} {word.score:6.2f}  {word.word}")
-    aligning.report(found)
+    report.mismatches(found)

@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 
 from pathsum import files
-from pathsum.cli import aligning, common
+from pathsum.cli import aligning, common, report
 
 FORMATS = {name.lower(): f".{name}" for name in ("json", "srt", "vtt", "ass", "TextGrid", "ctm", "html")}
 FORMATS |= {"audacity": ".labels.txt", "nemo": ".jsonl", "lhotse": ".jsonl.gz"}
@@ -39,10 +39,10 @@ def run(options: argparse.Namespace) -> int:
     options.source.stat()
     files.check_folder(options.output)
     common.quiet_transformers()
-    from pathsum.speech import aligner, model
+    from pathsum.speech import aligner
     from pathsum.speech.corpus import items, on_ray, running, sources, store, work
 
-    search, name = aligning.search_of(options), options.model or model.DEFAULT_MODEL
+    search, name = aligning.search_of(options), common.model_of(options)
     search["language"] = aligner.Options.of(**search).language
     settings = work.Settings(os.path.abspath(name) if os.path.isdir(name) else name, options.device, search)
     corpus = sources.read(options.source, options.output, options.channel)
@@ -55,8 +55,8 @@ def run(options: argparse.Namespace) -> int:
     with common.progress_bar("Aligning", log_every=30) as progress:
         summary = running.run(corpus, results, runner, progress)
     where = f"in {options.output / store.SUMMARY}"
-    aligning.note([f"warning: {each['name']}: {each['warning']}" for each in summary.warnings], where)
-    aligning.note([f"failed: {each['name']}: {each['cause']}" for each in summary.failures], where)
+    report.first_few([f"warning: {each['name']}: {each['warning']}" for each in summary.warnings], where)
+    report.first_few([f"failed: {each['name']}: {each['cause']}" for each in summary.failures], where)
     print(
         f"{summary.aligned} aligned, {summary.reused} finished before, {len(summary.failures)} failed: listed {where}"
     )

@@ -1,8 +1,7 @@
-"""What the commands that align share: their options, the alignment of one recording, and its report."""
+"""What the commands that align share: their options, and the alignment that those ask for."""
 
 import argparse
 import dataclasses
-import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +11,6 @@ if TYPE_CHECKING:
     from pathsum.speech import Alignment
     from pathsum.speech.script import Script
 
-MOST_NOTES = 10
 _NEEDS = {"tokens": "emissions", "frame_seconds": "emissions", "blank": "tokens", "separator": "tokens"}
 
 
@@ -37,8 +35,7 @@ def add_emissions(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("with another model's scores")
     group.add_argument("--emissions", metavar="FILE", type=Path, help="frames × tokens, in .npy, .npz or .safetensors")
     group.add_argument("--tokens", metavar="FILE", type=Path, help="their tokens (default: those of --model)")
-    group.add_argument("--blank", metavar="TOKEN", help="the blank, if its name is unusual")
-    group.add_argument("--separator", metavar="TOKEN", help="the token between words, if its name is unusual")
+    common.add_special_tokens(group)
     group.add_argument("--frame-seconds", metavar="S", type=float, help="a frame's length (default: from AUDIO)")
 
 
@@ -88,33 +85,6 @@ def align(options: argparse.Namespace) -> "Alignment":
         common.check_audio(options.audio, options.channel)
     if options.emissions:
         return _with_emissions(options, script)
-    aligner = Aligner(*[options.model] if options.model else [], device=options.device, **search_of(options))
+    aligner = Aligner(common.model_of(options), device=options.device, **search_of(options))
     with common.progress_bar("Aligning") as progress:
         return aligner._align(options.audio, script, None, options.channel, progress)
-
-
-def _short(text: str) -> str:
-    text = " ".join(text.split())
-    return text if len(text) <= 60 else text[:57] + "..."
-
-
-def note(notes: list[str], where: str) -> None:
-    """The first few, on standard error."""
-    for each in notes[:MOST_NOTES] + [f"and {len(notes) - MOST_NOTES} more, {where}"] * (len(notes) > MOST_NOTES):
-        print(f"pathsum: {each}", file=sys.stderr)
-
-
-def report(alignment: "Alignment") -> None:
-    from pathsum.speech.alignment import WILDCARD
-    from pathsum.speech.output.display import was_skipped
-
-    for warning in alignment.warnings:
-        print(f"pathsum: warning: {warning}", file=sys.stderr)
-    if not any(line.spoken for line in alignment.lines):
-        print("pathsum: no line counts as spoken; --keep-lines gives them all times anyway", file=sys.stderr)
-    if not alignment.warnings:
-        note([f"never spoken: {_short(line.text)}" for line in filter(was_skipped, alignment.lines)], "in the JSON")
-        gaps = [f"not in the text, {gap.start:.2f} to {gap.end:.2f} s: {_short(gap.heard)}" for gap in alignment.gaps]
-        note(gaps, "in the JSON")
-        if wild := [word.word for word in alignment.words if word.kind == WILDCARD]:
-            print(f"pathsum: timed without a spelling ({len(wild)}): {_short(' '.join(wild))}", file=sys.stderr)

@@ -1,4 +1,7 @@
-"""What several commands share."""
+"""What several commands share.
+
+Every command's module is loaded for `--help`, so none imports torch or numpy before it runs.
+"""
 
 import argparse
 import contextlib
@@ -21,6 +24,20 @@ def add_command(commands: Any, name: str, summary: str | None, **defaults: Any) 
 def add_model(parser: Any) -> None:
     parser.add_argument(
         "--model", metavar="NAME", help="a Hugging Face CTC model or its folder (default: facebook/wav2vec2-base-960h)"
+    )
+
+
+def model_of(options: argparse.Namespace) -> str:
+    """The option has no default of its own, because some commands must know whether it was given."""
+    from pathsum.speech.model import DEFAULT_MODEL
+
+    return options.model or DEFAULT_MODEL
+
+
+def add_special_tokens(parser: Any) -> None:
+    parser.add_argument("--blank", metavar="TOKEN", help="the blank in --tokens (default: <blk>, <pad> or the like)")
+    parser.add_argument(
+        "--separator", metavar="TOKEN", help="the token between words in --tokens (default: | or the like)"
     )
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pathsum import files
-from pathsum.cli import aligning, common
+from pathsum.cli import aligning, common, report
 
 if TYPE_CHECKING:
     from pathsum.speech import Alignment
@@ -50,6 +50,6 @@ def run(options: argparse.Namespace) -> None:
     cutting.other_entries(options.output, os.path.abspath(options.audio), options.channel)
     found = _saved(options) if options.text.suffix.lower() == ".json" else aligning.align(options)
     kept, left = cutting.cut(found, options.output, options.min_confidence)
-    aligning.report(found)
+    report.mismatches(found)
     print(f"clips written: {len(kept)}, listed in {options.output / cutting.MANIFEST}")
     print(f"lines left out: {len(left)} doubtful, {sum(not line.spoken for line in found.lines)} not spoken")

@@ -5,8 +5,6 @@ import importlib.metadata
 import importlib.util
 import platform
 
-import torch
-
 import pathsum
 
 
@@ -24,6 +22,8 @@ def _version(module: str) -> str:
 
 
 def run(options: argparse.Namespace) -> None:
+    import torch
+
     lines = {"pathsum": pathsum.__version__, "python": platform.python_version(), "torch": str(torch.__version__)}
     lines |= {module: _version(module) for module in ("numba", "triton", "transformers", "av")}
     capability = torch.backends.cpu.get_cpu_capability()

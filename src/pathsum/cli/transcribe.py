@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pathsum import files
-from pathsum.cli import common
-from pathsum.wfst.lattice import MOST_ALTERNATIVES
+from pathsum.cli import common, report
 
 if TYPE_CHECKING:
     from pathsum.speech import Transcriber, Transcript
@@ -46,6 +45,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _check(options: argparse.Namespace) -> None:
+    from pathsum.wfst.lattice import MOST_ALTERNATIVES
+
     needs = dict.fromkeys((*_SEARCH, "words", "boost", "nbest", "lattice_dir"), "graph")
     common.check_needs(options, needs | {"lattice_format": "lattice_dir", "rate": "stream"})
     if options.stream != (Path("-") in options.audio) or (options.stream and len(options.audio) > 1):
@@ -81,7 +82,7 @@ def _save_words(options: argparse.Namespace, transcriber: "Transcriber") -> None
 
 def _report(options: argparse.Namespace, name: str, transcript: "Transcript") -> None:
     if not transcript.reached_final:
-        print(f"pathsum: {name}: no complete sentence survived, so its last word may be missing", file=sys.stderr)
+        report.say(f"{name}: no complete sentence survived, so its last word may be missing")
     if options.lattice_dir and transcript.lattice is not None:
         path = options.lattice_dir / (
             re.sub(r"[/\\:]", "_", name) + _LATTICE_SUFFIXES[options.lattice_format or "kaldi"]
@@ -134,9 +135,7 @@ def run(options: argparse.Namespace) -> None:
     search = {name: value for name in (*_SEARCH, "words") if (value := getattr(options, name)) is not None}
     if options.graph and (options.nbest or options.lattice_dir or options.format in ("json", "ctm")):
         search.setdefault("lattice_beam", USUAL_LATTICE_BEAM)
-    transcriber = Transcriber(
-        *[options.model] if options.model else [], graph=options.graph, device=options.device, **search
-    )
+    transcriber = Transcriber(common.model_of(options), graph=options.graph, device=options.device, **search)
     if options.lattice_dir:
         options.lattice_dir.mkdir(parents=True, exist_ok=True)
         _save_words(options, transcriber)

@@ -4,7 +4,7 @@ A token's label is 1 + its column + a multiple of the vocabulary's size that tel
 """
 
 import collections
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +13,7 @@ from pathsum import files
 from pathsum.kernels.searches import BEGINS_WORD, ENDS_WORD, SILENT, SPELLS
 from pathsum.wfst.alphabet import Alphabet
 from pathsum.wfst.arcs import Fst, rows
-from pathsum.wfst.tokens import Tokens, folded
+from pathsum.wfst.tokens import Tokens, folded, is_marker
 
 Spelling = tuple[int, ...]
 Spell = Callable[[str], list[Spelling]]
@@ -61,6 +61,22 @@ def read(path: Path, tokens: Tokens) -> Spell:
         if not exact:
             raise ValueError(fault)
     return lambda word: exact.get(word) or alike.get(folded(word), [])
+
+
+def speller(
+    tokens: Tokens, by_tokenizer: Callable[[str], list[int] | None] | None, path: Path | None, added: Sequence[str]
+) -> Spell:
+    """By the lexicon at `path`. Without one, or for an added word that it lacks: by characters, or the tokenizer."""
+
+    def spell(word: str) -> list[Spelling]:
+        found = tokens.by_character(word) if tokens.are_characters else None
+        found = found or (by_tokenizer(word) if by_tokenizer else None)
+        return [tuple(found)] if found and not is_marker(word) else []
+
+    if path is None:
+        return spell
+    listed = read(path, tokens)
+    return lambda word: listed(word) or (spell(word) if word in added else [])
 
 
 def trimmed(spellings: list[Spelling], separator: int | None) -> list[Spelling]:
