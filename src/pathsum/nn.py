@@ -1,6 +1,5 @@
 """The losses as `torch.nn.Module`s."""
 
-import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -47,21 +46,29 @@ class CTCLoss(torch.nn.Module):
         )  # fmt: skip
 
 
-class _TransducerLoss(torch.nn.Module):
-    """A loss function with its options held as attributes, which a schedule may change between calls."""
+class _WithOptions(torch.nn.Module):
+    """Holds a loss's options as attributes, which a schedule may change between calls."""
 
-    def __init__(self, function: Callable[..., Tensor], **options: Any) -> None:
+    def __init__(self, **options: Any) -> None:
         super().__init__()
         arguments.check_reduction(options["reduction"])
-        self._function, self._option_names = function, tuple(options)
+        self._option_names = tuple(options)
         for name, value in options.items():
             setattr(self, name, value)
+
+    def _options(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self._option_names}
+
+
+class _TransducerLoss(_WithOptions):
+    def __init__(self, function: Callable[..., Tensor], **options: Any) -> None:
+        super().__init__(**options)
+        self._function = function
 
     def forward(
         self, logits: Tensor, targets: WholeNumbers, logit_lengths: WholeNumbers, target_lengths: WholeNumbers
     ) -> Tensor:
-        options = {name: getattr(self, name) for name in self._option_names}
-        return self._function(logits, targets, logit_lengths, target_lengths, **options)
+        return self._function(logits, targets, logit_lengths, target_lengths, **self._options())
 
 
 class RNNTLoss(_TransducerLoss):
@@ -141,7 +148,7 @@ class TDTLoss(_TransducerLoss):
         )  # fmt: skip
 
 
-class JointRNNTLoss(torch.nn.Module):
+class JointRNNTLoss(_WithOptions):
     """A joiner's linear layer with `pathsum.joint_rnnt_loss`, whose keyword options it takes.
 
     Args:
@@ -156,6 +163,8 @@ class JointRNNTLoss(torch.nn.Module):
     torch.Size([5])
     """
 
+    linear: torch.nn.Linear
+
     def __init__(
         self,
         hidden_size: int,
@@ -166,17 +175,27 @@ class JointRNNTLoss(torch.nn.Module):
         bias: bool = True,
         activation: str | None = "tanh",
         dropout: float = 0.0,
+        big_blank_durations: Sequence[int] = (),
+        durations: Sequence[int] | None = None,
+        sigma: float = 0.0,
+        clamp: float = -1,
+        fused_log_softmax: bool = True,
+        fastemit_lambda: float = 0.0,
+        delay_penalty: float = 0.0,
+        zero_infinity: bool = False,
+        skip_negligible: bool = True,
+        validate: bool = True,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
-        **options: Any,
     ) -> None:
-        super().__init__()
-        arguments.check_reduction(reduction)
+        super().__init__(
+            blank=blank, reduction=reduction, big_blank_durations=big_blank_durations, durations=durations,
+            sigma=sigma, clamp=clamp, fused_log_softmax=fused_log_softmax, fastemit_lambda=fastemit_lambda,
+            delay_penalty=delay_penalty, zero_infinity=zero_infinity, skip_negligible=skip_negligible,
+            validate=validate,
+        )  # fmt: skip
         as_joiner(activation, dropout)
-        inspect.signature(joint_rnnt_loss).bind_partial(**options)
-        self.blank, self.reduction, self.options = blank, reduction, options
         self.activation, self.dropout = activation, dropout
-        durations = options.get("durations")
         columns = vocabulary_size + (0 if durations is None else len(durations))
         self.linear = torch.nn.Linear(hidden_size, columns, bias, device, dtype)
 
@@ -192,8 +211,7 @@ class JointRNNTLoss(torch.nn.Module):
     ) -> Tensor:
         return joint_rnnt_loss(
             encoder_out, predictor_out, self.linear.weight, self.linear.bias, targets, logit_lengths, target_lengths,
-            self.blank, self.reduction, activation=self.activation, dropout=self.dropout * self.training,
-            ranges=ranges, **self.options,
+            activation=self.activation, dropout=self.dropout * self.training, ranges=ranges, **self._options(),
         )  # fmt: skip
 
     def logits(self, encoder_out: Tensor, predictor_out: Tensor) -> Tensor:
