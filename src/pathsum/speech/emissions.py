@@ -1,11 +1,12 @@
 """Scores that another model made."""
 
+import contextlib
 import dataclasses
 import tokenize
 import zipfile
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import safetensors.torch
@@ -13,59 +14,79 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from pathsum import files
 from pathsum.wfst.tokens import Tokens
 
 FRAMES_OF_SLACK = 4
 """How far a model's frames may fall short of its audio, or pass its end."""
+_DAMAGE = (
+    EOFError, OSError, RuntimeError, SyntaxError, ValueError,
+    safetensors.SafetensorError, tokenize.TokenError, zipfile.BadZipFile, zlib.error,
+)  # fmt: skip
+"""What the formats' readers raise for a file that is not whole."""
 
 
-def _chosen(arrays: Any, key: str | None) -> Any:
-    names = list(arrays.keys())
-    if len(names) != 1 and key not in names:
-        raise ValueError(f"holds {len(names)} arrays, and none is named {key!r} like the audio or the text")
-    return arrays[names[0] if len(names) == 1 else key]
+@contextlib.contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except _DAMAGE as error:
+        raise ValueError(f"{path}: is cut short or damaged, or holds no plain array: {files.describe(error)}") from None
 
 
 def read(path: Path, key: str | None) -> Tensor:
     """From .npy, .npz or .safetensors. Of several arrays, `key` names the one."""
-    with path.open("rb") as file:
-        head = file.read(9)
-    try:
-        if head.startswith(b"\x93NUMPY"):
-            found = np.load(path, mmap_mode="r")
-        elif head.startswith(b"PK"):
-            with np.load(path) as arrays:
-                found = _chosen(arrays, key) if not any(name.endswith(".pkl") for name in arrays) else None
-        else:
-            found = _chosen(safetensors.torch.load_file(path), key) if head[8:] == b"{" else None
-        if found is None:
-            raise ValueError("is not .npy, .npz or .safetensors; a pickle such as .pt could run code, so save it anew")
-    except (EOFError, zipfile.BadZipFile, zlib.error, safetensors.SafetensorError, SyntaxError, tokenize.TokenError):
-        raise ValueError(f"{path}: is cut short or damaged") from None
-    except ValueError as error:
-        raise ValueError(f"{path}: {error}") from None
+    if path.is_fifo():
+        raise ValueError(f"{path}: is a pipe, but must be an ordinary file")
+    with path.open("rb") as file, contextlib.ExitStack() as stack:
+        head, arrays = file.read(9), None
+        with _reading(path):
+            if head.startswith(b"\x93NUMPY"):
+                arrays = {"": np.load(path, mmap_mode="r")}
+            elif head.startswith(b"PK"):
+                file.seek(0)
+                arrays = stack.enter_context(np.load(file))
+            elif head[8:] == b"{":
+                arrays = safetensors.torch.load_file(path)
+        if arrays is None or any(name.endswith(".pkl") for name in arrays):
+            raise ValueError(
+                f"{path}: is not .npy, .npz or .safetensors; a pickle such as .pt could run code, so save it anew"
+            )
+        if len(names := list(arrays)) != 1 and key not in names:
+            raise ValueError(f"{path}: holds {len(names)} arrays, and none is named {key!r} like the audio or the text")
+        with _reading(path):
+            found = arrays[key if key in names else names[0]]
     return as_log_probs(str(path), found)
 
 
+def _sum_to_one(chances: Tensor) -> bool:
+    return bool((chances.sum(1) - 1).abs().max() < 0.02)
+
+
 def as_log_probs(name: str, given: Tensor | ArrayLike) -> Tensor:
-    """T×V in float32, from logits, log-probabilities or probabilities."""
-    if not isinstance(given, Tensor) and np.asarray(given).dtype.kind != "f":
-        raise ValueError(f"{name}: must hold floating-point numbers, not {np.asarray(given).dtype}")
+    """T×V in float32, from logits, log-probabilities or probabilities. A batch of one may be 1×T×V or T×1×V."""
+    given = given if isinstance(given, Tensor) else np.asarray(given)
+    if not (given.is_floating_point() if isinstance(given, Tensor) else given.dtype.kind == "f"):
+        raise ValueError(f"{name}: must hold floating-point numbers, not {given.dtype}")
     scores = given.detach().float() if isinstance(given, Tensor) else torch.from_numpy(np.array(given, np.float32))
-    scores = scores[0] if scores.dim() == 3 and len(scores) == 1 else scores
+    scores = scores.flatten(0, 1) if scores.dim() == 3 and 1 in scores.shape[:2] else scores
     if scores.dim() != 2 or len(scores) == 0 or scores.shape[1] < 2:
         raise ValueError(f"{name}: must be frames × tokens, but has shape {tuple(scores.shape)}")
     if not (is_good := scores.amax(1).isfinite()).all():
         raise ValueError(f"{name}: frame {int(is_good.int().argmin())} holds NaN or +inf, or nothing but −inf")
-    are_probabilities = scores.min() >= 0 and (scores.sum(1) - 1).abs().max() < 0.02
-    return scores.clamp(min=1e-30).log() if are_probabilities else scores.log_softmax(1)
+    if scores.min() >= 0 and _sum_to_one(scores):
+        return scores.clamp(min=1e-30).log()
+    if scores.min() >= 0 and _sum_to_one((-scores).exp()):
+        raise ValueError(f"{name}: holds costs, which are minus the log-probabilities: negate them")
+    return scores.log_softmax(1)
 
 
 def fitted(tokens: Tokens, scores: Tensor, name: str) -> Tokens:
     """Tokens for just these columns. A tokenizer may have special tokens past them."""
     columns, last = scores.shape[1], max(tokens.ordinary.values(), default=0)
     if max(last, tokens.blank, tokens.separator or 0) >= columns or len(tokens.names) + 8 < columns:
-        raise ValueError(f"{name}: has {columns} columns, but there are {len(tokens.names)} tokens")
+        hint = ": it must be frames × tokens, so transpose it" * (len(scores) == len(tokens.names))
+        raise ValueError(f"{name}: has {columns} columns, but there are {len(tokens.names)} tokens{hint}")
     return dataclasses.replace(tokens, names=(tokens.names + ("",) * columns)[:columns])
 
 
