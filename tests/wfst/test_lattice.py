@@ -1,5 +1,6 @@
 import collections
 import math
+import pickle
 import shutil
 import subprocess
 from unittest import mock
@@ -193,6 +194,21 @@ def test_skipped_frames_come_back_in_the_lattice(native, tmp_path):
         (2,),
         pytest.approx(0.011),
     )
+
+
+def test_a_pickle_of_a_result_leaves_out_the_graph_and_its_other_words(tmp_path):
+    arcs = [(0, 1, 1, 1, 0.0), (0, 1, 2, 2, 1.0), *[(2, 2, 1, word, 0.0) for word in range(3, 9000)]]
+    graph = graph_of(Fst(arcs, {1: 0.0}), words=[f"w{i}" for i in range(9000)])
+    decoder = Decoder(graph, lattice_beam=6)
+    stream = decoder.open(boost={"w2": 0.5})
+    results = decoder.advance([stream], torch.zeros(1, 1, 2))[0], stream.finish()
+    data = pickle.dumps(results)
+    assert len(data) < 4000
+    (partial, found), lattice = pickle.loads(data), results[1].lattice
+    assert (partial.text, found, found.lattice.confidences()) == ("w1", results[1], lattice.confidences())
+    for other in (lattice, found.lattice, pickle.loads(pickle.dumps(found.lattice))):
+        assert [(each.text, each.bonus) for each in other.rescaled(graph_scale=0).nbest(3)] == [("w2", 0.5), ("w1", 0)]
+        assert (other.oracle_errors("w2"), read_back(other, tmp_path)) == (0, read_back(lattice, tmp_path))
 
 
 def test_openfst_finds_the_same_best_path(rivals, tmp_path):

@@ -127,6 +127,18 @@ def test_a_long_stream_holds_level_memory_and_a_precise_cost(native):
     assert found.cost == pytest.approx(1_020_004 * torch.tensor(0.3).item(), abs=1e-3)
 
 
+def test_skipping_blanks_keeps_a_lattice_level_in_a_silence(native):
+    decoder = words_decoder({"CAT": 2, "CAP": 2}, native, beam=50, lattice_beam=6, skip_blanks_above=0.99)
+    arcs = []
+    for count in (10, 10_000):
+        stream = decoder.open()
+        for text in ("C A", "_ " * count, "_ " * count, "T |"):
+            decoder.advance([stream], frames(text, TOKENS).to(native))
+        arcs.append(sum(part.shape[1] for part in stream._store.taken) + int(stream._record["link_count"][0]))
+        assert stream.finish().lattice.nbest(1)[0].spans == ((0, 2 * count + 3),)
+    assert arcs[0] == arcs[1] > 0
+
+
 def test_an_ended_or_dropped_stream_frees_its_memory_at_once(native):
     decoder, scores = words_decoder({"A": 0}, native, lattice_beam=3), frames("A |", TOKENS).expand(3, -1, -1)
     streams = [decoder.open() for _ in range(3)]

@@ -10,8 +10,8 @@ import math
 import numpy as np
 
 from pathsum.wfst import paths
-from pathsum.wfst.graph import Graph
 from pathsum.wfst.trellis import Scales, Trellis
+from pathsum.wfst.vocabulary import Vocabulary
 
 WORDS_AT_A_TIME, WORDS_BEFORE, WORDS_AFTER = 3, 3, 4
 """A trigram model remembers a rival for two more words, so the window reaches further after them."""
@@ -25,12 +25,12 @@ def _says(reading: paths.Reading, spelling: str, start: int, end: int) -> bool:
     )
 
 
-def of_best_words(trellis: Trellis, graph: Graph, scales: Scales) -> tuple[float, ...]:
+def of_best_words(trellis: Trellis, vocabulary: Vocabulary, scales: Scales) -> tuple[float, ...]:
     if not trellis.nodes:
         return ()
     totals, frames = trellis.totals(scales), int(trellis.groups[-1] >> 1)
-    spine, count = trellis.best(graph, totals, (0, trellis.nodes - 1), 1, math.inf)
-    (best,) = paths.read(trellis.paths(spine, count), np.array([frames]), graph._alphabet, graph._words)
+    spine, count = trellis.best(vocabulary, totals, (0, trellis.nodes - 1), 1, math.inf)
+    (best,) = paths.read(trellis.paths(spine, count), np.array([frames]), vocabulary)
     # The link of the best path that reads each word's first frame.
     openers = np.searchsorted(trellis.groups[spine], [2 * start for start, _ in best.spans])
     found = []
@@ -43,11 +43,11 @@ def of_best_words(trellis: Trellis, graph: Graph, scales: Scales) -> tuple[float
         end = np.searchsorted(trellis.groups, trellis.groups[spine[last]]) if last < len(spine) else len(totals)
         window = trellis.part(slice(begin, end))
         ends = int(window.sources[spine[first] - begin]), int(window.targets[spine[last - 1] - begin])
-        links, counts = window.best(graph, totals[begin:end], ends, TEXTS, math.inf)
+        links, counts = window.best(vocabulary, totals[begin:end], ends, TEXTS, math.inf)
         origin = max(int(window.groups[0] >> 1), 0)
         length = (int(trellis.groups[spine[last]] >> 1) if last < len(spine) else frames) - origin
         rivals = window.paths(links, counts, origin)
-        readings = paths.read(rivals, np.full(len(counts), length), graph._alphabet, graph._words)
+        readings = paths.read(rivals, np.full(len(counts), length), vocabulary)
         costs = np.bincount(rivals.owners(), totals[begin:end][links])
         chances = np.exp(costs.min() - costs)
         own = slice(word, word + WORDS_AT_A_TIME)

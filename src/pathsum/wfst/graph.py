@@ -19,6 +19,7 @@ from pathsum.wfst.alphabet import Alphabet, as_indices
 from pathsum.wfst.arcs import MOST_LABELS, MOST_STATES, Array, Fst, Layout, rows
 from pathsum.wfst.symbols import Symbols, as_table
 from pathsum.wfst.tokens import folded
+from pathsum.wfst.vocabulary import Vocabulary
 
 
 def _weights(name: str, values: Any) -> Array:
@@ -143,8 +144,9 @@ class Graph:
         fst = Fst(origins, rows(*fields), dense, start, as_table("words", words))
         return Graph._of(fst, columns, blank, separator, word_starts)
 
-    def _name(self, word: int) -> str:
-        return str(word) if self._words is None else self._words[word]
+    @property
+    def _vocabulary(self) -> Vocabulary:
+        return Vocabulary(self._alphabet, self._words)
 
     def _ids_by_folded_name(self) -> dict[str, list[int]]:
         if self._folded is None:

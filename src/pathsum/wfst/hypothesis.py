@@ -10,8 +10,9 @@ from pathsum.wfst import paths, search
 from pathsum.wfst.arcs import Array
 from pathsum.wfst.graph import Graph
 from pathsum.wfst.lattice import Lattice
+from pathsum.wfst.links import Links
 from pathsum.wfst.paths import Sentence
-from pathsum.wfst.trellis import Links, Scales
+from pathsum.wfst.trellis import Scales
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,7 +57,7 @@ def hypotheses(graph: Graph, done: search.Searches, best: paths.Paths, lattice_b
     costs = streams["offset"] + np.where(is_final, streams["lowest_final"], streams["lowest"])
     costs[~is_alive] = np.where(streams["status"][~is_alive] == NOT_A_NUMBER, math.nan, math.inf)
     counts = streams[["frame", "skipped", "kept", "most_kept", "followed", "repeated"]].tolist()
-    readings = paths.read(best, streams["frame"], graph._alphabet, graph._words)
+    readings = paths.read(best, streams["frame"], graph._vocabulary)
     scales = Scales(float(streams["scale"][0]), 1.0, float(streams["penalty"][0]))
     ends = zip(costs.tolist(), is_final.tolist(), streams["skipped_score"].tolist(), strict=True)
     for reading, store, count, (cost, final, skipped) in zip(readings, done.stores, counts, ends, strict=True):

@@ -10,8 +10,9 @@ import numpy as np
 
 from pathsum import arguments, files
 from pathsum.wfst import confidence, lattice_files, oracle, paths
+from pathsum.wfst.links import Detached, Links
 from pathsum.wfst.paths import Sentence
-from pathsum.wfst.trellis import Links, Scales
+from pathsum.wfst.trellis import Scales
 
 MOST_ALTERNATIVES = 10_000
 
@@ -32,7 +33,7 @@ class Lattice:
     It is empty if the search failed. Its methods run on the CPU.
     """
 
-    def __init__(self, links: Links, scales: Scales) -> None:
+    def __init__(self, links: Links | Detached, scales: Scales) -> None:
         self._links, self._scales = links, scales
 
     @property
@@ -51,16 +52,16 @@ class Lattice:
         """The n best distinct texts, in the order of cost minus bonus. There are fewer if the beam holds fewer."""
         if not 0 <= (n := arguments.whole_number("n", n)) <= MOST_ALTERNATIVES:
             raise ValueError(f"n is {n}, but must be from 0 to {MOST_ALTERNATIVES:,}")
-        trellis, graph, scales = self._links.trellis, self._links.graph, self._scales
+        trellis, vocabulary, scales = self._links.trellis, self._links.vocabulary, self._scales
         if n == 0 or not trellis.nodes:
             return []
         # The beam was measured by the search's own scales.
         beam = self._links.beam if scales == self._links.scales else math.inf
-        links, counts = trellis.best(graph, trellis.totals(scales), (0, trellis.nodes - 1), n, beam)
+        links, counts = trellis.best(vocabulary, trellis.totals(scales), (0, trellis.nodes - 1), n, beam)
         best, frames = trellis.paths(links, counts), np.full(len(counts), trellis.groups[-1] >> 1)
         parts = (trellis.graph_costs(scales), -scales.acoustic * trellis.scores, trellis.bonuses)
         sums = [np.bincount(best.owners(), part[links]).tolist() for part in parts]
-        readings = paths.read(best, frames, graph._alphabet, graph._words)
+        readings = paths.read(best, frames, vocabulary)
         return [
             Alternative(*reading, weight + acoustic, bonus, weight, acoustic)
             for reading, (weight, acoustic, bonus) in zip(readings, zip(*sums, strict=True), strict=True)
@@ -92,14 +93,14 @@ class Lattice:
 
     def confidences(self) -> tuple[float, ...]:
         """For each word of `nbest(1)`, the posterior probability that it was said at that time."""
-        return confidence.of_best_words(self._links.trellis, self._links.graph, self._scales)
+        return confidence.of_best_words(self._links.trellis, self._links.vocabulary, self._scales)
 
     def oracle_errors(self, reference: str | Sequence[str]) -> int:
         """The fewest substitutions, insertions and deletions between any path's words and the reference's."""
         words = reference.split() if isinstance(reference, str) else list(reference)
         if not all(isinstance(word, str) for word in words):
             raise TypeError("reference must be a text, or a list of its words as strings")
-        return oracle.fewest_errors(self._links.trellis, self._links.graph, words)
+        return oracle.fewest_errors(self._links.trellis, self._links.vocabulary, words)
 
     def save(self, path: str | os.PathLike[str], *, key: str | None = None) -> None:
         """Write the file whole or not at all. Its extension tells the format.
@@ -111,6 +112,6 @@ class Lattice:
         key = "_".join(Path(path).stem.split()) if key is None else key
         if not isinstance(key, str) or key.split() != [key]:
             raise ValueError(f"key is {key!r}, but must be a name without white space")
-        plain = lattice_files.Plain.of(self._links.trellis, self._links.graph, self._scales)
+        plain = lattice_files.Plain.of(self._links.trellis, self._links.vocabulary, self._scales)
         with files.written_whole(Path(path)) as file:
             write(file, plain, key)

@@ -9,8 +9,8 @@ import numpy as np
 
 from pathsum.wfst import openfst
 from pathsum.wfst.arcs import Array, Fst, ranges, rows
-from pathsum.wfst.graph import Graph
 from pathsum.wfst.trellis import Scales, Trellis
+from pathsum.wfst.vocabulary import Vocabulary
 
 
 class Plain(NamedTuple):
@@ -25,10 +25,10 @@ class Plain(NamedTuple):
     scores: Array
     acoustic_scale: float
     start: int
-    graph: Graph
+    vocabulary: Vocabulary
 
     @staticmethod
-    def of(trellis: Trellis, graph: Graph, scales: Scales) -> "Plain":
+    def of(trellis: Trellis, vocabulary: Vocabulary, scales: Scales) -> "Plain":
         # The first link only enters the start state, and the last node only ends the final weights.
         states, start = trellis.nodes - 2, int(trellis.targets[0]) - 1 if trellis.nodes else -1
         links = Trellis._make(column[1:] for column in trellis)
@@ -42,8 +42,8 @@ class Plain(NamedTuple):
         targets = np.where(np.roll(is_first, -1), targets, np.roll(sources, -1))
         carried = (links.words, links.graph_costs(scales) - links.bonuses, links.scores)
         words, costs, scores = (column[link] * is_first for column in carried)
-        labels = graph._alphabet.labels[links.labels[link]]
-        return Plain(sources, targets, labels, words, costs, scores, scales.acoustic, start, graph)
+        labels = vocabulary.alphabet.labels[links.labels[link]]
+        return Plain(sources, targets, labels, words, costs, scores, scales.acoustic, start, vocabulary)
 
     def lines(self) -> Iterator[tuple[int, int, int, int, float, float]]:
         """State by state, from the start: that is how the text formats name it."""
@@ -69,7 +69,7 @@ def _kaldi(file: BinaryIO, plain: Plain, key: str) -> None:
 
 
 def _graphviz(file: BinaryIO, plain: Plain, _: str) -> None:
-    tokens = plain.graph._alphabet.tokens
+    tokens = plain.vocabulary.alphabet.tokens
     file.write(b"digraph lattice {\nrankdir=LR\nnode [shape=circle]\n")
     for source, target, label, word, cost, score in plain.lines():
         weight = f"{cost - plain.acoustic_scale * score + 0:.3g}"
@@ -77,7 +77,7 @@ def _graphviz(file: BinaryIO, plain: Plain, _: str) -> None:
             file.write(f'{source} [shape=doublecircle, label="{source}/{weight}"]\n'.encode())
             continue
         text = "ε" if not label else tokens[label - 1] if tokens and label <= len(tokens) else str(label)
-        text += f":{plain.graph._name(word)}" if word else ""
+        text += f":{plain.vocabulary.name(word)}" if word else ""
         # Graphviz reads both entities and backslashes in a label.
         quoted = html.escape(" ".join(text.split()) or " ").replace("\\", "\\\\")
         file.write(f'{source} -> {target} [label="{quoted}/{weight}"]\n'.encode(errors="backslashreplace"))

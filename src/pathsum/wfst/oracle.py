@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from pathsum.wfst.arcs import Array
-from pathsum.wfst.graph import Graph
 from pathsum.wfst.trellis import Trellis
+from pathsum.wfst.vocabulary import Vocabulary
 
 
 class _Errors(NamedTuple):
@@ -33,11 +33,11 @@ class _Errors(NamedTuple):
         return _Errors(np.minimum(self.after, other.after), self.spelling | better)
 
 
-def fewest_errors(trellis: Trellis, graph: Graph, reference: list[str]) -> int:
+def fewest_errors(trellis: Trellis, vocabulary: Vocabulary, reference: list[str]) -> int:
     if not trellis.nodes:
         return len(reference)
     places, said = np.arange(len(reference) + 1), np.array(reference, object)
-    pairs, pair_of = trellis.pieces(graph)
+    pairs, pair_of = trellis.pieces(vocabulary)
 
     def through(errors: _Errors, word: int, piece: str | None) -> _Errors:
         if word == 0 and piece is None:
@@ -46,7 +46,9 @@ def fewest_errors(trellis: Trellis, graph: Graph, reference: list[str]) -> int:
         if word:
             before = errors.ended(reference)
             after = before + 1
-            after[1:] = np.minimum(after[1:], before[:-1] + (said != (graph._name(word) if piece is None else None)))
+            after[1:] = np.minimum(
+                after[1:], before[:-1] + (said != (vocabulary.name(word) if piece is None else None))
+            )
             after = np.minimum.accumulate(after - places) + places
             spelling = {} if piece is None else {(j, ""): count for j, count in enumerate(before[:-1].tolist())}
         longer = (((j, text + (piece or "")), count) for (j, text), count in spelling.items())

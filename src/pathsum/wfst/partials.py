@@ -4,12 +4,12 @@ import array
 import dataclasses
 import math
 from collections.abc import Iterator, Sequence
-from typing import overload
+from typing import Any, overload
 
 from pathsum import arguments
 from pathsum.kernels.searches import READY
 from pathsum.wfst.arcs import Array
-from pathsum.wfst.graph import Graph
+from pathsum.wfst.vocabulary import Vocabulary
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -38,7 +38,7 @@ KALDI_RULES = (
 class Partial:
     """One stream's best path so far, whatever the final weights say."""
 
-    _graph: Graph
+    _vocabulary: Vocabulary
     _symbols: "array.array[int]"
     """Word ids, with −1 − column for each token of an unknown word."""
     stable: int
@@ -49,21 +49,24 @@ class Partial:
     @property
     def words(self) -> tuple[int, ...]:
         symbols = self._symbols
-        return tuple(symbols if self._graph._alphabet.pieces is None else [word for word in symbols if word > 0])
+        return tuple(symbols if self._vocabulary.alphabet.pieces is None else [word for word in symbols if word > 0])
 
     @property
     def spellings(self) -> tuple[str, ...]:
-        pieces, spelled = self._graph._alphabet.pieces, list[str]()
+        pieces, spelled = self._vocabulary.alphabet.pieces, list[str]()
         for symbol in self._symbols:
             if symbol > 0:
                 spelled.append("")
             elif spelled and pieces:
                 spelled[-1] += pieces[-1 - symbol]
-        return tuple(text or self._graph._name(word) for word, text in zip(self.words, spelled, strict=True))
+        return tuple(text or self._vocabulary.name(word) for word, text in zip(self.words, spelled, strict=True))
 
     @property
     def text(self) -> str:
         return " ".join(self.spellings)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Partial, (self._vocabulary.only(self._symbols), self._symbols, self.stable, self.failed)
 
     def __repr__(self) -> str:
         return f"Partial({self.text!r}, stable={self.stable}, failed={self.failed})"
@@ -76,10 +79,10 @@ class Partials(Sequence[Partial]):
     """
 
     def __init__(
-        self, graph: Graph, streams: Array, said: "list[array.array[int]]", tails: Array, notes: Array
+        self, vocabulary: Vocabulary, streams: Array, said: "list[array.array[int]]", tails: Array, notes: Array
     ) -> None:
         """`said` holds each stream's released symbols, to which later calls only add. `follow` gives the rest."""
-        self._graph, self._streams, self._said, self._heard_until = graph, streams, said, notes[2]
+        self._vocabulary, self._streams, self._said, self._heard_until = vocabulary, streams, said, notes[2]
         (self._ends, self._stable), self._sizes = notes[:2].tolist(), streams["symbol_count"].tolist()
         self._begins, self._failed = [0, *self._ends[:-1]], (streams["status"] != READY).tolist()
         self._tails = array.array("i", tails[: notes[0].max(initial=0)].tobytes())
@@ -95,9 +98,9 @@ class Partials(Sequence[Partial]):
         if isinstance(index, slice):
             return [self[i] for i in range(len(self))[index]]
         if self._failed[index]:
-            return Partial(self._graph, self._tails[:0], 0, True)
+            return Partial(self._vocabulary, self._tails[:0], 0, True)
         symbols = self._said[index][: self._sizes[index]] + self._tails[self._begins[index] : self._ends[index]]
-        return Partial(self._graph, symbols, self._stable[index], False)
+        return Partial(self._vocabulary, symbols, self._stable[index], False)
 
     def __iter__(self) -> Iterator[Partial]:
         return map(self.__getitem__, range(len(self)))
@@ -107,7 +110,7 @@ class Partials(Sequence[Partial]):
 
     def endpoints(self, frame_seconds: float, rules: Sequence[EndpointRule] = KALDI_RULES) -> list[bool]:
         """Whether each stream's utterance is over, by any of the rules. The blank and the separator are silence."""
-        if self._graph._alphabet.blank is None:
+        if self._vocabulary.alphabet.blank is None:
             raise ValueError("endpoints need a graph that knows its blank: give blank= when making it")
         if arguments.as_amount("frame_seconds", frame_seconds) == 0:
             raise ValueError("frame_seconds is 0, but must be the length of a frame")

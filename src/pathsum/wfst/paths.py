@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pathsum import kernels
-from pathsum.wfst.alphabet import Alphabet
 from pathsum.wfst.arcs import Array
+from pathsum.wfst.vocabulary import Vocabulary
 
 
 class Paths(NamedTuple):
@@ -63,8 +63,9 @@ def _cut_labels(labels: Array, counts: Array) -> list[tuple[int, ...]]:
     return [struct.unpack_from(f"={count}i", data, at) for count, at in zip(counts.tolist(), offsets, strict=True)]
 
 
-def read(paths: Paths, frames: Array, alphabet: Alphabet, names: dict[int, str] | None) -> list[Reading]:
+def read(paths: Paths, frames: Array, vocabulary: Vocabulary) -> list[Reading]:
     """`frames` is where each path ends. An empty path has no words and no labels."""
+    alphabet, names = vocabulary
     frames, counts = frames * (paths.counts > 0), np.empty(len(frames), np.int64)
     labels, spelled = np.empty(frames.sum(), np.int32), np.empty(len(paths.steps), np.int32)
     words = np.empty((4, np.count_nonzero(paths.steps[:, 1])), np.int64)

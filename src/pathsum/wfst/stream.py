@@ -106,7 +106,7 @@ def advance(decoder: "Decoder", streams: Sequence[Stream], scores: Tensor, lengt
         for stream in streams:
             stream._end("was in a call that did not complete")
         raise
-    return Partials(decoder._graph, records, [stream._symbols for stream in streams], tails, notes)
+    return Partials(decoder._graph._vocabulary, records, [stream._symbols for stream in streams], tails, notes)
 
 
 def finish(decoder: "Decoder", streams: Sequence[Stream]) -> list[Hypothesis]:
