@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -125,6 +126,21 @@ def test_segments_have_the_recordings_times_and_names_stay_inside(command):
     assert (Path("out/mine.json").read_text(), len(list(Path("out").rglob("*.ctm")))) == ("[1]", 4)
     found = speech.Alignment.load("out/%2E./up.json")
     assert found.start == 1 <= found.words[0].start < found.words[0].end <= found.end == 2
+
+
+@pytest.mark.parametrize("held_seconds", [600, 0])
+def test_the_pages_of_segments_decode_a_recording_once(command, monkeypatch, held_seconds):
+    """With room for one recording alone, the pages are made from finished results, whose rows alternate."""
+    rows = [f"{i}-{start},in/{i}.wav,cab,{start},{start + 0.5}\n" for start in (0.5, 1, 1.5) for i in (12, 13)]
+    Path("m.csv").write_text("id,audio,text,start,end\n" + "".join(rows))
+    command = [command[0], "m.csv", *command[2:], "out"]
+    assert held_seconds or main(command) == 0
+    monkeypatch.setattr(speech.audio, "pieces_of", decode := mock.Mock(wraps=speech.audio.pieces_of))
+    monkeypatch.setattr("pathsum.speech.output.page.HELD_SECONDS", held_seconds)
+    assert main([*command, "--format", "html"]) == 0
+    assert (decode.call_count, len(list(Path("out").glob("*.html")))) == (2, 6)
+    speech.Alignment.load("out/13-1.json").save("alone.html")
+    assert Path("out/13-1.html").read_bytes() == Path("alone.html").read_bytes().replace(b'"13"', b'"13-1"')
 
 
 def test_a_second_run_on_one_folder_is_refused(command, capsys):

@@ -11,9 +11,10 @@ from pathsum.cli import main
 from pathsum.wfst import Graph
 from tests.clips import FRAME_SECONDS, SILLY, read_clips
 from tests.recordings import SAMPLE
+from tests.utterances import aligned
 
 speech = pytest.importorskip("pathsum.speech")
-formats, scoring = (pytest.importorskip(f"pathsum.speech.{name}") for name in ("formats", "scoring"))
+transcripts, scoring = (pytest.importorskip(f"pathsum.speech.{name}") for name in ("output.transcripts", "scoring"))
 
 
 @pytest.fixture
@@ -119,13 +120,25 @@ def test_a_graph_must_fit_the_model_and_the_audio():
 def test_words_stay_text_in_each_format():
     timed = [("<i>", 0.0, 0.5), ("a-->b", 0.5, 1.0), ("new\nyork", 3661.25, 3662.0)]
     transcript = speech.Transcript(tuple(speech.HeardWord(*word, 1.0) for word in timed))
-    written = {kind: formats.write(kind, "x", transcript, True) for kind in ("text", "json", "ctm", "srt")}
+    written = {
+        kind: transcripts.write(kind, "x", transcript, True, seconds=3662.2) for kind in ("text", "json", "ctm", "srt")
+    }
     assert written["text"] == "<i> a-->b new york\n"
     assert [word["word"] for word in json.loads(written["json"])["words"]] == [word for word, _, _ in timed]
     assert written["ctm"] == "x 1 0.000 0.500 <i>\nx 1 0.500 0.500 a-->b\nx 1 3661.250 0.750 new_york\n"
     assert written["srt"] == (
-        "1\n00:00:00,000 --> 00:00:01,000\n<\u2060i> a--\u2060>b\n\n2\n01:01:01,250 --> 01:01:02,000\nnew york\n\n"
+        "1\n00:00:00,000 --> 00:00:01,500\n<\u2060i> a--\u2060>b\n\n2\n01:01:01,150 --> 01:01:02,200\nnew york\n\n"
     )
+
+
+def test_a_transcripts_cues_are_those_of_its_alignment(tmp_path):
+    said = "good day to you all . . " + "the words go on and on without a pause " * 4
+    (found := aligned(said, said.replace(" .", ""))).save(tmp_path / "a.srt")
+    transcript = speech.Transcript(tuple(speech.HeardWord(w.word, w.start, w.end, w.score) for w in found.words))
+    written = transcripts.write("srt", "a", transcript, True, seconds=found.end)
+    assert written == (tmp_path / "a.srt").read_text()
+    assert written.count("-->") > 2
+    assert transcripts.write("srt", "a", speech.Transcript(()), True, seconds=1) == ""
 
 
 @pytest.mark.parametrize(

@@ -1,12 +1,12 @@
 """The default model on real recordings."""
 
-import json
 import os
 
 import numpy as np
 import pytest
 
 from tests.clips import FRAME_SECONDS, SILLY, read_clips
+from tests.utterances import aligned
 
 speech = pytest.importorskip("pathsum.speech", exc_type=ImportError)
 
@@ -130,14 +130,13 @@ def test_bad_samples_are_named(aligner, samples, rate, message):
 
 def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
     path = tmp_path / "out.json"
-    speech.Alignment((speech.Word('"é\\', 0.5, 1.0, 0.25),)).save(path)
+    (old := aligned("good", "Good")).save(path)
 
     def full_disk(_):
         raise OSError(28, "No space left on device")
 
     monkeypatch.setattr(os, "fsync", full_disk)
     with pytest.raises(OSError, match=r"out\.json"):
-        speech.Alignment(()).save(path)
+        aligned("day", "day").save(path)
     assert list(tmp_path.iterdir()) == [path]
-    word = {"word": '"é\\', "start": 0.5, "end": 1.0, "score": 0.25}
-    assert json.loads(path.read_bytes()) == {"version": 1, "words": [word]}
+    assert speech.Alignment.load(path) == old

@@ -40,15 +40,14 @@ def run(options: argparse.Namespace) -> int:
     files.check_folder(options.output)
     common.quiet_transformers()
     from pathsum.speech import aligner
-    from pathsum.speech.corpus import items, on_ray, running, sources, store, work
+    from pathsum.speech.corpus import on_ray, running, sources, store, work
 
     search, name = aligning.search_of(options), common.model_of(options)
     search["language"] = aligner.Options.of(**search).language
     settings = work.Settings(os.path.abspath(name) if os.path.isdir(name) else name, options.device, search)
     corpus = sources.read(options.source, options.output, options.channel)
     endings = list(dict.fromkeys(FORMATS[kind] for kind in options.format if kind != "json"))
-    listed = [entry for entry in corpus.entries if isinstance(entry, items.Item)]
-    results = store.Store(options.output, endings, settings, listed, options.source)
+    results = store.Store(options.output, endings, settings, corpus.items, options.source)
     runner = functools.partial(work.in_one_process, settings=settings)
     if options.ray:
         runner = functools.partial(on_ray.on_ray, settings=settings, address=options.ray, workers=options.workers)

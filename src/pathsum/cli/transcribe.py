@@ -1,6 +1,7 @@
 """Turn recordings, or audio as it arrives, into words with times."""
 
 import argparse
+import collections
 import re
 import sys
 from pathlib import Path
@@ -63,6 +64,16 @@ def _check(options: argparse.Namespace) -> None:
         path.stat()
 
 
+def _names(paths: list[Path]) -> list[str]:
+    """Each recording's name in the output: its file's stem, or its whole path where stems are equal."""
+    stems = collections.Counter(path.stem for path in paths)
+    names = [re.sub(r"\s", "_", path.stem if stems[path.stem] == 1 else str(path)) for path in paths]
+    for name, count in collections.Counter(names).items():
+        if count > 1:
+            raise ValueError(f"{name}: is the name of {count} of the recordings")
+    return names
+
+
 def _bonuses(given: list[str] | None) -> dict[str, float] | None:
     """A word may hold a colon itself: only a number after the last one is a bonus."""
     pairs = (re.fullmatch(r"(.*?)(?::([-+]?(?:\d+\.?\d*|\.\d+)))?", each, re.DOTALL) for each in given or [])
@@ -91,22 +102,26 @@ def _report(options: argparse.Namespace, name: str, transcript: "Transcript") ->
         transcript.lattice.save(path, key=name)
 
 
-def _from_files(options: argparse.Namespace, transcriber: "Transcriber", names: list[str]) -> list[str]:
-    from pathsum.speech import formats
+def _from_files(
+    options: argparse.Namespace, transcriber: "Transcriber", names: list[str], lengths: list[float]
+) -> list[str]:
+    from pathsum.speech.output import transcripts
 
     texts = []
-    for name, path in zip(names, options.audio, strict=True):
+    for name, path, seconds in zip(names, options.audio, lengths, strict=True):
         with common.progress_bar("Transcribing") as progress:
             transcript = transcriber.transcribe(path, boost=_bonuses(options.boost), progress=progress)
         _report(options, name, transcript)
-        print(formats.write(options.format, name, transcript, len(names) == 1, options.nbest), end="", flush=True)
+        written = transcripts.write(options.format, name, transcript, len(names) == 1, options.nbest, seconds)
+        print(written, end="", flush=True)
         texts.append(transcript.text)
     return texts
 
 
 def _from_standard_input(options: argparse.Namespace, transcriber: "Transcriber", name: str) -> list[str]:
     """Text comes word by word, with a line for each utterance. The other formats wait for an utterance's end."""
-    from pathsum.speech import formats, live
+    from pathsum.speech import live
+    from pathsum.speech.output import transcripts
 
     source: Any = sys.stdin.buffer
     pieces, texts, gap = live.read_pcm(source, options.rate or 16_000, transcriber._model.rate), list[str](), ""
@@ -117,8 +132,8 @@ def _from_standard_input(options: argparse.Namespace, transcriber: "Transcriber"
         if ended is not None and ended.words:
             texts.append(ended.text)
             _report(options, f"{name}-{len(texts)}", ended)
-            rest = "\n" if options.format == "text" else formats.write(options.format, name, ended, True, options.nbest)
-            print(rest, end="", flush=True)
+            rest = transcripts.write(options.format, name, ended, True, options.nbest)
+            print("\n" if options.format == "text" else rest, end="", flush=True)
             gap = ""
     return [" ".join(texts)]
 
@@ -126,12 +141,11 @@ def _from_standard_input(options: argparse.Namespace, transcriber: "Transcriber"
 def run(options: argparse.Namespace) -> None:
     _check(options)
     common.quiet_transformers()
-    from pathsum.speech import Transcriber, formats, scoring
+    from pathsum.speech import Transcriber, scoring
 
-    names = ["stream"] if options.stream else formats.names_of(options.audio)
+    names = ["stream"] if options.stream else _names(options.audio)
     references = options.reference and scoring.read_references(options.reference, names)
-    for path in options.audio[options.stream :]:
-        common.check_audio(path)
+    lengths = [common.check_audio(path) for path in options.audio[options.stream :]]
     search = {name: value for name in (*_SEARCH, "words") if (value := getattr(options, name)) is not None}
     if options.graph and (options.nbest or options.lattice_dir or options.format in ("json", "ctm")):
         search.setdefault("lattice_beam", USUAL_LATTICE_BEAM)
@@ -142,7 +156,7 @@ def run(options: argparse.Namespace) -> None:
     texts = (
         _from_standard_input(options, transcriber, names[0])
         if options.stream
-        else _from_files(options, transcriber, names)
+        else _from_files(options, transcriber, names, lengths)
     )
     if references:
         errors = sum(map(scoring.edit_distance, references, map(scoring.plain_words, texts)))

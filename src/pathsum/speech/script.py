@@ -50,7 +50,6 @@ class Script:
     name: str
     """What to call it in an error."""
     text: str
-    subtitles: str | None
     lines: list[list[Written]]
 
     @staticmethod
@@ -72,7 +71,7 @@ class Script:
         lines = (list(_words(subtitles.without_tags(text[start:end]), start, kind)) for start, end in spans)
         if not (kept := list(filter(None, lines))):
             raise ValueError(f"{name}: holds no words")
-        return Script(name, text, kind, kept)
+        return Script(name, text, kept)
 
 
 def _pieces(word: str) -> list[tuple[int, int]]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 from collections.abc import Callable, Generator, Iterator, Sequence
 
 from pathsum import files
@@ -48,13 +49,13 @@ def run(corpus: Corpus, store: Store, runner: Runner, progress: Progress) -> Sum
         for entry in corpus.entries:
             if isinstance(entry, Failure):
                 summary.fail(*entry)
-                continue
-            with summary.recording_failure(entry):
-                if (warnings := store.finished(entry)) is None:
-                    waiting.append(entry)
+        for item in itertools.chain.from_iterable(work.by_recording(corpus.items)):
+            with summary.recording_failure(item):
+                if (warnings := store.finished(item)) is None:
+                    waiting.append(item)
                 else:
                     summary.reused += 1
-                    summary.warn(entry.name, warnings)
+                    summary.warn(item.name, warnings)
             report()
         with contextlib.closing(runner(work.tasks_of(waiting))) as outcomes:
             for item, found in outcomes if waiting else ():

@@ -21,6 +21,10 @@ class Corpus:
     unpaired: list[str]
     """Texts in a folder that have no audio. They may be notes, so they are no failures."""
 
+    @property
+    def items(self) -> list[Item]:
+        return [entry for entry in self.entries if isinstance(entry, Item)]
+
 
 def _pairs(folder: Path, names: list[str], prefix: str, corpus: Corpus) -> None:
     sounds = [Path(name) for name in names if AUDIO_ENDING.fullmatch(Path(name).suffix)]

@@ -16,9 +16,10 @@ import filelock
 
 from pathsum import files
 from pathsum.speech import output
-from pathsum.speech.alignment import Alignment, from_json, to_json
+from pathsum.speech.alignment import Alignment
 from pathsum.speech.corpus.items import Item
 from pathsum.speech.corpus.work import Settings
+from pathsum.speech.saved import from_json, to_json
 from pathsum.speech.text import MOST_BYTES
 
 SUMMARY, SUMMARY_VERSION, LOCK = "_summary.json", 1, ".lock"
@@ -51,6 +52,7 @@ class Store:
         self, folder: Path, endings: Sequence[str], settings: Settings, items: Sequence[Item], source: Path
     ) -> None:
         self.folder, self._endings, self._fingerprints = folder, endings, dict[str, str]()
+        self._sounds = output.page.Sounds()
         weights = sorted(Path(settings.model).iterdir()) if os.path.isdir(settings.model) else []
         self._settings = [[_stamp(path) for path in weights if path.is_file()] or settings.model, settings.search]
         self._source, self._stems, taken = source, dict[str, str](), set[str]()
@@ -118,7 +120,7 @@ class Store:
     def _save_others(self, item: Item, alignment: Alignment, endings: Sequence[str]) -> None:
         for ending in endings:
             self._check(item, self._path(item, ending))
-            output.save(alignment, self._path(item, ending), item.name)
+            output.save(alignment, self._path(item, ending), item.name, self._sounds)
 
     def save(self, item: Item, alignment: Alignment) -> None:
         path = self._path(item)

@@ -2,7 +2,6 @@
 
 import concurrent.futures
 import dataclasses
-import itertools
 from collections.abc import Generator, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -48,12 +47,16 @@ def _seconds(path: Path) -> float:
         return 0.0
 
 
-def tasks_of(items: Iterable[Item]) -> Iterator[Task]:
-    """A recording's segments stay together, so that it is decoded once."""
-    recordings: dict[tuple[Path, int | None], Task] = {}
+def by_recording(items: Iterable[Item]) -> list[list[Item]]:
+    """A recording's segments go together, so that it is decoded once."""
+    recordings: dict[tuple[Path, int | None], list[Item]] = {}
     for item in items:
         recordings.setdefault((item.audio, item.channel), []).append(item)
-    groups = list(recordings.values())
+    return list(recordings.values())
+
+
+def tasks_of(items: Iterable[Item]) -> Iterator[Task]:
+    groups = by_recording(items)
     for first in range(0, len(groups), SORTED_AT_ONCE):
         some = groups[first : first + SORTED_AT_ONCE]
         for batch in batching.batches([max(_seconds(group[0].audio), 0.5) for group in some]):
@@ -96,8 +99,7 @@ class Worker:
                 yield item, _cause(item, error)
 
     def read(self, task: Task) -> list[Loaded | Outcome]:
-        recordings = itertools.groupby(task, lambda item: (item.audio, item.channel))
-        return [each for _, items in recordings for each in self._segments(list(items))]
+        return [each for items in by_recording(task) for each in self._segments(items)]
 
     def _scores(self, clips: list[Loaded]) -> list[Tensor | None]:
         """None leaves a clip to run alone, where its failure is its own."""

@@ -1,13 +1,15 @@
 """An alignment's files. The ending of a name chooses the format."""
 
+import functools
 import gzip
 import json
 from collections.abc import Callable
 from pathlib import Path
 
 from pathsum import files
-from pathsum.speech.alignment import Alignment, completed, to_json
+from pathsum.speech.alignment import Alignment
 from pathsum.speech.output import captions, labels, manifests, page
+from pathsum.speech.saved import to_json
 
 Writer = Callable[[Alignment, str], str]
 """From an alignment and the recording's name to a file's text."""
@@ -48,7 +50,8 @@ def as_json(content: object) -> str:
     return json.dumps(content, ensure_ascii=False, allow_nan=False) + "\n"
 
 
-def save(alignment: Alignment, path: Path, name: str | None = None) -> None:
+def save(alignment: Alignment, path: Path, name: str | None = None, sounds: page.Sounds | None = None) -> None:
+    """`sounds` serves a caller who saves many segments of the same recordings."""
     audio = Path(alignment.audio.path) if alignment.audio else None
     ending = ending_of(path, audio is not None)
     files.check_writable(path, audio)
@@ -56,4 +59,5 @@ def save(alignment: Alignment, path: Path, name: str | None = None) -> None:
         write_text(path, as_json(to_json(alignment)))
     else:
         name = name or (audio.stem if audio else path.name[: -len(ending)])
-        write_text(path, (_WITHOUT_AUDIO | _WITH_AUDIO)[ending](completed(alignment), name))
+        writers = _WITHOUT_AUDIO | _WITH_AUDIO | {".html": functools.partial(page.html, sounds=sounds)}
+        write_text(path, writers[ending](alignment, name))

@@ -27,12 +27,12 @@ Format: Layer, Start, End, Style, Name, MarginL, MarginR, MarginV, Effect, Text
 """
 
 
-def clock(seconds: float, point: str = ",") -> str:
+def _clock(seconds: float, point: str = ",") -> str:
     minutes, milliseconds = divmod(round(1000 * seconds), 60_000)
     return f"{minutes // 60:02}:{minutes % 60:02}:{milliseconds // 1000:02}{point}{milliseconds % 1000:03}"
 
 
-def as_srt_text(text: str) -> str:
+def _as_srt_text(text: str) -> str:
     """SRT has no escapes. An invisible joiner keeps players from reading a tag, an entity or a time."""
     return re.sub(r"[<{\\]|&(?=\S)|--(?=>)", "\\g<0>\u2060", text)
 
@@ -51,7 +51,7 @@ def _text(cue: Cue, source: str | None, target: str, escape: Callable[[str], str
 def srt(alignment: Alignment, name: str) -> str:
     source = subtitles.kind_of(alignment.text)
     return "".join(
-        f"{number}\n{clock(cue.start)} --> {clock(cue.end)}\n{_text(cue, source, 'srt', as_srt_text)}\n\n"
+        f"{number}\n{_clock(cue.start)} --> {_clock(cue.end)}\n{_text(cue, source, 'srt', _as_srt_text)}\n\n"
         for number, cue in enumerate(cues_of(alignment), 1)
     )
 
@@ -67,7 +67,7 @@ def vtt(alignment: Alignment, name: str) -> str:
         if given:
             own = given[bisect.bisect(starts, cue.lines[0].offsets[0]) - 1]
             title, settings = text[own.opening : own.start].splitlines()[0], own.settings
-        times = f"{clock(cue.start, '.')} --> {clock(cue.end, '.')} {settings}".rstrip()
+        times = f"{_clock(cue.start, '.')} --> {_clock(cue.end, '.')} {settings}".rstrip()
         body = _text(cue, source, "vtt", functools.partial(html.escape, quote=False))
         blocks.append("\n".join([*[title] * (bool(title) and ">" not in title), times, body]))
     return "\n\n".join(blocks) + "\n"
@@ -88,6 +88,6 @@ def ass(alignment: Alignment, name: str) -> str:
             shown.before.replace("\n", "\\N") + f"{{\\k{until - since}}}{_as_ass_text(shown.text)}"
             for shown, since, until in zip(cue.words, marks, marks[1:], strict=False)
         )
-        times = ",".join(clock(time / 100, ".")[:-1].removeprefix("0") for time in (start, end))
+        times = ",".join(_clock(time / 100, ".")[:-1].removeprefix("0") for time in (start, end))
         events.append(f"Dialogue: 0,{times},Default,,0,0,0,,{text}\n")
     return _ASS_HEAD + "".join(events)

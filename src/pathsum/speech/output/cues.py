@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathsum.speech import subtitles
 from pathsum.speech.alignment import Alignment, Line
 from pathsum.speech.output.display import Shown, lines_of, was_skipped
-from pathsum.speech.pauses import Pauses
+from pathsum.speech.output.pauses import Pauses
 
 ROW_COLUMNS, MOST_SECONDS, LONGEST_PAUSE = 42, 7.0, 1.5
 LEAD, TAIL, LEAST_SECONDS = 0.1, 0.5, 1.0

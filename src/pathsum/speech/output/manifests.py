@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from pathsum.speech.alignment import Alignment, Line
 from pathsum.speech.output.display import Shown, lines_of, one_row
-from pathsum.speech.pauses import Pauses
+from pathsum.speech.output.pauses import Pauses
 
 LEAD, TAIL = 0.3, 0.3
 """The most seconds of pause that a clip takes on each side."""

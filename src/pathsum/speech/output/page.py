@@ -8,14 +8,19 @@ from collections.abc import Iterator
 
 import av
 import numpy as np
+from numpy.typing import NDArray
 
 from pathsum.speech import audio
-from pathsum.speech.alignment import DOUBTFUL, Alignment
+from pathsum.speech.alignment import DOUBTFUL, Alignment, Recording
 from pathsum.speech.output.display import lines_of, was_skipped
 
 RATE, BIT_RATE, PEAKS_A_SECOND = 16_000, 32_000, 100
 MOST_HOURS = 12
 """A browser refuses a string of much more audio than this."""
+HELD_SECONDS = 600
+"""Of recordings before the latest. The segments of short ones come mixed, as they were batched."""
+
+Pcm = NDArray[np.int16]
 
 
 def check_length(seconds: float) -> None:
@@ -23,24 +28,49 @@ def check_length(seconds: float) -> None:
         raise ValueError(f"an HTML page holds at most {MOST_HOURS} hours of audio, not {seconds / 3600:.1f}")
 
 
-def _samples(alignment: Alignment) -> Iterator[audio.Samples]:
-    assert alignment.audio is not None
-    first, last, passed = round(alignment.start * RATE), round(alignment.end * RATE), 0
-    for piece in audio.pieces_of(alignment.audio, RATE):
+class Sounds:
+    """The latest recordings, decoded, so that the pages of their segments need not decode each again."""
+
+    def __init__(self) -> None:
+        self._held: dict[Recording, Pcm] = {}
+
+    def pieces(self, recording: Recording, first: int, last: int) -> Iterator[Pcm]:
+        if recording not in self._held:
+            while sum(each.seconds for each in self._held) > HELD_SECONDS:
+                del self._held[next(iter(self._held))]
+            data = bytearray()
+            for piece in audio.pieces_of(recording, RATE):
+                data += audio.as_pcm(piece).data
+            self._held[recording] = np.frombuffer(data, np.int16)
+        stretch = self._held[recording][first:last]
+        return (stretch[at : at + RATE] for at in range(0, len(stretch), RATE))
+
+
+def _decoded(recording: Recording, first: int, last: int) -> Iterator[Pcm]:
+    """The same as `Sounds.pieces`, with nothing held."""
+    passed = 0
+    for piece in audio.pieces_of(recording, RATE):
         if len(part := piece[max(first - passed, 0) : last - passed]):
-            yield part
+            yield audio.as_pcm(part)
         if (passed := passed + len(piece)) > last:
             return
 
 
-def _sound_and_peaks(alignment: Alignment) -> tuple[bytes, bytes]:
+def _samples(alignment: Alignment, sounds: Sounds | None) -> Iterator[Pcm]:
+    assert alignment.audio is not None
+    # A stretch from the start costs only its own length.
+    read = sounds.pieces if sounds and alignment.start > 0 else _decoded
+    return read(alignment.audio, round(alignment.start * RATE), round(alignment.end * RATE))
+
+
+def _sound_and_peaks(parts: Iterator[Pcm]) -> tuple[bytes, bytes]:
     """MP3 at a constant rate: every browser plays it, and seeks in it exactly."""
     sound, peaks, rest, step = io.BytesIO(), [], np.zeros(0, np.float32), RATE // PEAKS_A_SECOND
     with av.open(sound, "w", "mp3") as container:
         stream = container.add_stream("libmp3lame", rate=RATE, layout="mono")
         stream.codec_context.bit_rate = BIT_RATE
-        for part in _samples(alignment):
-            frame = av.AudioFrame.from_ndarray(audio.as_pcm(part)[None], "s16", "mono")
+        for part in parts:
+            frame = av.AudioFrame.from_ndarray(part[None], "s16", "mono")
             frame.sample_rate = RATE
             container.mux(stream.encode(frame))
             rest = np.append(rest, part)
@@ -51,10 +81,10 @@ def _sound_and_peaks(alignment: Alignment) -> tuple[bytes, bytes]:
     return sound.getvalue(), (255 * heights / heights.max(initial=1e-9)).astype(np.uint8).tobytes()
 
 
-def html(alignment: Alignment, name: str) -> str:
+def html(alignment: Alignment, name: str, sounds: Sounds | None = None) -> str:
     """The page builds its text from JSON in which no `<` stands, so nothing of the user's can become markup."""
     check_length(alignment.end - alignment.start)
-    sound, peaks = (base64.b64encode(data).decode() for data in _sound_and_peaks(alignment))
+    sound, peaks = (base64.b64encode(data).decode() for data in _sound_and_peaks(_samples(alignment, sounds)))
     lines = [
         {
             "skipped": was_skipped(line),
