@@ -58,13 +58,6 @@ def test_json_comes_back_equal(found, saved):
     assert speech.Alignment.load(saved(found, ".json")) == found
 
 
-def test_stored_json_still_opens(tmp_path):
-    found = speech.Alignment.load(Path(__file__).with_name("version1.json"))
-    assert (found.words[1].reading, found.gaps[0].heard, found.lines[1].spoken) == ("two", "SO", False)
-    (tmp_path / "a.json").write_text('{"version": 1, "words": [{"word": "Hi", "start": 0.5, "end": 1, "score": 0.9}]}')
-    assert [(line.text, line.start) for line in speech.Alignment.load(tmp_path / "a.json").lines] == [("Hi", 0.5)]
-
-
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [

@@ -116,13 +116,6 @@ def test_a_saved_graph_keeps_its_words_and_options_and_is_mapped(tmp_path):
         Graph.read(tmp_path / "g", blank=0)
 
 
-def test_version_1_opens():
-    graph = Graph.read(SPELLING)
-    (found,) = Decoder(graph).decode(frames("_ A B | B B _ B A |", ["_", "|", "A", "B"]))
-    assert (found.text, found.spans, found.reached_final) == ("ab bba", ((1, 3), (4, 9)), True)
-    assert [graph.words[word] for word in found.words] == ["ab", "<unk>"]
-
-
 def patched(at, layout, value):
     return lambda data: data[:at] + struct.pack(layout, value) + data[at + struct.calcsize(layout) :]
 
@@ -174,10 +167,10 @@ def test_a_saved_graph_that_is_damaged_or_too_new(tmp_path):
             Graph.read(tmp_path / "bad")
 
 
-@pytest.mark.parametrize("name", [*BINARY, "tiny.txt", "tiny_symbols.txt", "version1.graph"])
+@pytest.mark.parametrize("name", [*BINARY, "tiny.txt", "tiny_symbols.txt", "ours.graph"])
 def test_a_mangled_file_is_refused_or_decodes(tiny, tmp_path, name):
     is_ours = name.endswith(".graph")
-    original, chance = (Path(__file__).with_name(name) if is_ours else tiny / name).read_bytes(), random.Random(name)
+    original, chance = (SPELLING if is_ours else tiny / name).read_bytes(), random.Random(name)
     refusals = []
     for trial in range(400):
         data = bytearray(original)

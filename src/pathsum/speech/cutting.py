@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from pathsum import files
-from pathsum.speech import audio, output
+from pathsum.speech import audio, output, saved
 from pathsum.speech.alignment import Alignment, Recording
 from pathsum.speech.output.display import one_row
 from pathsum.speech.output.manifests import Clip, clips_of, json_lines
@@ -23,13 +23,17 @@ def other_entries(folder: Path, source: str, channel: int | None) -> list[dict[s
     """What the folder's manifest holds of other recordings."""
     if not (path := folder / MANIFEST).exists():
         return []
+    foreign = ValueError(f"{path}: was not written by `pathsum cut`, and would be overwritten: choose another folder")
     try:
         entries = [json.loads(row) for row in path.read_bytes().splitlines() if row.strip()]
-        if all(entry["version"] == MANIFEST_VERSION and entry["audio_filepath"] for entry in entries):
-            return [entry for entry in entries if (entry["source"], entry["source_channel"]) != (source, channel)]
+        versions = {entry["version"] for entry in entries}
     except (ValueError, KeyError, TypeError):
-        pass
-    raise ValueError(f"{path}: was not written by `pathsum cut`, and would be overwritten: choose another folder")
+        raise foreign from None
+    for version in versions:
+        saved.check_version(version, MANIFEST_VERSION, path)
+    if not all(entry.get("audio_filepath") and entry.keys() >= {"source", "source_channel"} for entry in entries):
+        raise foreign
+    return [entry for entry in entries if (entry["source"], entry["source_channel"]) != (source, channel)]
 
 
 def _samples_of(recording: Recording, clips: list[Clip]) -> Iterator[tuple[Clip, bytearray]]:

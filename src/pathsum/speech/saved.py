@@ -7,6 +7,7 @@ import typing
 from pathlib import Path
 from typing import Any, TypeVar
 
+from pathsum import files
 from pathsum.speech.alignment import AlignedWord, Alignment, Character, Gap, Line, Recording, Word, of_words
 
 VERSION = 1
@@ -45,9 +46,14 @@ _FIELDS: dict[type, dict[str, Any]] = {
 }
 
 
+def check_version(given: object, version: int = VERSION, path: Path | None = None) -> None:
+    if given != version:
+        fault = ValueError(f"its version is {given!r}, and this pathsum reads version {version}")
+        raise fault if path is None else files.in_file(path, fault)
+
+
 def from_json(content: dict[str, Any]) -> Alignment:
-    if content["version"] != VERSION:
-        raise ValueError(f"its version is {content['version']!r}, and this pathsum reads version {VERSION}")
+    check_version(content["version"])
     if "lines" not in content:
         return of_words([_record(Word, word) for word in content["words"]])
     words = tuple(

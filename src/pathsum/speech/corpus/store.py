@@ -19,7 +19,7 @@ from pathsum.speech import output
 from pathsum.speech.alignment import Alignment
 from pathsum.speech.corpus.items import Item
 from pathsum.speech.corpus.work import Settings
-from pathsum.speech.saved import from_json, to_json
+from pathsum.speech.saved import check_version, from_json, to_json
 from pathsum.speech.text import MOST_BYTES
 
 SUMMARY, SUMMARY_VERSION, LOCK = "_summary.json", 1, ".lock"
@@ -95,6 +95,7 @@ class Store:
             return None
         if not isinstance(content, dict) or "fingerprint" not in content:
             raise ValueError(f"{path}: is not a result of align-corpus, and would be overwritten")
+        check_version(content.get("version"), path=path)
         if content["fingerprint"] != self._fingerprints[item.name]:
             return None
         try:

@@ -1,0 +1,158 @@
+"""A stored sample of each format: it opens whole, and is still what we write. docs/compatibility.md has the rules."""
+
+import dataclasses
+import json
+import os
+import shutil
+import wave
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import pathsum
+from pathsum.cli import main
+from pathsum.wfst import Decoder, Graph
+from tests.graphs import frames
+
+SAMPLES = Path(__file__).with_name("samples")
+FOLDER = "/audio"
+"""Where the samples say that their recording is."""
+
+
+@pytest.fixture(autouse=True)
+def _in_a_new_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def check(written, sample):
+    assert Path(written).read_bytes().replace(os.getcwdb(), FOLDER.encode()) == (SAMPLES / sample).read_bytes()
+
+
+def restore(sample, path):
+    Path(path).parent.mkdir(exist_ok=True)
+    Path(path).write_bytes((SAMPLES / sample).read_bytes().replace(FOLDER.encode(), os.getcwdb()))
+
+
+@pytest.fixture
+def speech():
+    return pytest.importorskip("pathsum.speech", exc_type=ImportError)
+
+
+@pytest.fixture
+def alignment(speech):
+    """With its recording, a.wav, in the working folder. Its size and time of change are part of a fingerprint."""
+    with wave.open("a.wav", "wb") as sound:
+        sound.setparams((2, 2, 8000, 7040, "NONE", ""))
+        sound.writeframes(np.zeros((7040, 2), np.int16).data)
+    os.utime("a.wav", (10**9, 10**9))
+    return speech.Alignment.load(SAMPLES / "alignment-1.json")
+
+
+@pytest.fixture
+def lattice():
+    arcs = [(0, 1, 1, 1, 1.0), (0, 1, 2, 2, 3.0), (1, 2, 3, 0, 0.5)]
+    graph = Graph.from_arcs(*zip(*arcs, strict=True), {2: 0.25}, words={1: "two", 2: "tö"})
+    decoder = Decoder(graph, acoustic_scale=2, word_penalty=0.125, lattice_beam=6)
+    return decoder.decode(torch.tensor([[[-1.5, -1, -9], [-9, -9, -0.25]]]), boost={"tö": 0.5})[0].lattice
+
+
+def test_a_graph():
+    graph = Graph.read(SAMPLES / "graph-1.graph")
+    (found,) = Decoder(graph).decode(frames("_ A B | B B _ B A |", ["_", "|", "A", "B"]))
+    assert (found.text, found.spans, found.reached_final) == ("ab bba", ((1, 3), (4, 9)), True)
+    assert [graph.words[word] for word in found.words] == ["ab", "<unk>"]
+    graph.save("again")
+    check("again", "graph-1.graph")
+
+
+def test_an_alignment(speech, alignment):
+    assert (alignment.words[1].reading, alignment.words[1].characters[1].start) == ("two", 0.44)
+    assert [(line.spoken, len(line.words)) for line in alignment.lines] == [(True, 2), (False, 1)]
+    assert alignment.gaps == (speech.Gap(0.62, 0.7, "SO"),)
+    assert alignment.audio == speech.Recording(f"{FOLDER}/a.wav", 8000, 7040, 2, 1)
+    alignment.save("again.json")
+    check("again.json", "alignment-1.json")
+
+
+def test_an_alignment_of_bare_words(speech):
+    (line,) = speech.Alignment.load(SAMPLES / "words-1.json").lines
+    assert (line.text, [(w.start, w.end, w.score) for w in line.words]) == ("Hi you", [(0.5, 1, 0.9), (1.25, 2, 0.5)])
+
+
+@pytest.mark.parametrize("ending", ["srt", "vtt", "ass", "TextGrid", "ctm", "txt", "jsonl", "cuts.jsonl"])
+def test_an_alignment_in_the_formats_of_others(alignment, ending):
+    alignment.save(f"a.{ending}")
+    check(f"a.{ending}", f"alignment.{ending}")
+
+
+@pytest.mark.parametrize("ending", ["lat", "fst", "dot"])
+def test_a_lattice_in_the_formats_of_others(lattice, ending):
+    lattice.save(f"a.{ending}")
+    check(f"a.{ending}", f"lattice.{ending}")
+
+
+def test_a_transcript(speech, lattice):
+    from pathsum.speech.output import transcripts
+
+    transcript = speech.Transcript((speech.HeardWord("two", 0.0, 0.04, 0.5, 0.625),), True, lattice)
+    Path("a.jsonl").write_bytes(transcripts.write("json", "a", transcript, True, 2).encode())
+    check("a.jsonl", "transcript-1.jsonl")
+
+
+@pytest.mark.usefixtures("alignment")
+def test_the_manifest_of_clips():
+    shutil.copy(SAMPLES / "alignment-1.json", "a.json")
+    assert main(["cut", "a.wav", "a.json", "-o", "new"]) == 0
+    check("new/manifest.jsonl", "clips-1.jsonl")
+    restore("clips-1.jsonl", "old/manifest.jsonl")
+    assert main(["cut", "a.wav", "a.json", "-o", "old", "--channel", "0"]) == 0
+    kept, _ = Path("old/manifest.jsonl").read_bytes().splitlines()
+    assert kept + b"\n" == Path("new/manifest.jsonl").read_bytes()
+
+
+@pytest.fixture
+def align_corpus(alignment, monkeypatch):
+    """Runs the command as if in FOLDER, with a model that gives the stored alignment and a warning."""
+    from pathsum.speech.corpus import store, work
+
+    def moved(*parts, digest=store._digest):
+        return digest(*json.loads(json.dumps(parts, default=str).replace(os.getcwd(), FOLDER)))
+
+    found = dataclasses.replace(alignment, warnings=("a warning",))
+    monkeypatch.setattr(store, "_digest", moved)
+    monkeypatch.setattr(work, "in_one_process", lambda tasks, settings: ((i, found) for task in tasks for i in task))
+    Path("list.csv").write_text("id,audio,text,channel\na,a.wav,Go 2,1\nb,a.wav,,1\n")
+    return lambda *options: main(["align-corpus", "list.csv", "-o", "out", *options])
+
+
+def test_the_results_of_a_corpus(speech, align_corpus, alignment):
+    assert align_corpus() == 1
+    check("out/a.json", "result-1.json")
+    check("out/_summary.json", "summary-1.json")
+    assert speech.Alignment.load(SAMPLES / "result-1.json").lines == alignment.lines
+
+
+def test_a_run_resumes_from_a_stored_result(align_corpus, capsys):
+    restore("result-1.json", "out/a.json")
+    assert align_corpus("--format", "ctm") == 1
+    assert "0 aligned, 1 finished before" in capsys.readouterr().out
+    check("out/a.ctm", "alignment.ctm")
+
+
+def test_a_later_version_is_neither_read_nor_overwritten(align_corpus, capsys):
+    later = {"out/a.json": "result-1.json", "clips/manifest.jsonl": "clips-1.jsonl"}
+    for path, sample in later.items():
+        Path(path).parent.mkdir()
+        Path(path).write_bytes((SAMPLES / sample).read_bytes().replace(b'"version": 1', b'"version": 2'))
+    assert align_corpus("--gap-penalty", "2") == 1
+    assert main(["cut", "a.wav", str(SAMPLES / "alignment-1.json"), "-o", "clips"]) == 1
+    errors = capsys.readouterr().err
+    for path in later:
+        assert f"{path}: its version is 2, and this pathsum reads version 1" in errors
+        assert b'"version": 2' in Path(path).read_bytes()
+
+
+def test_the_keys_of_a_checkpoint():
+    assert list(pathsum.nn.JointRNNTLoss(4, 3).state_dict()) == ["linear.weight", "linear.bias"]
