@@ -4,7 +4,7 @@ from pathsum.extras import needs_extra
 
 with needs_extra("speech"):
     from pathsum.speech.aligner import Aligner, align_emissions
-    from pathsum.speech.alignment import AlignedWord, Alignment, Character, Gap, Line, Recording, Word
+    from pathsum.speech.alignment import AlignedWord, Alignment, Character, Gap, Line, Recording
     from pathsum.speech.transcriber import Transcriber
     from pathsum.speech.transcript import HeardWord, Transcript
 
@@ -19,6 +19,5 @@ __all__ = [
     "Recording",
     "Transcriber",
     "Transcript",
-    "Word",
     "align_emissions",
 ]
