@@ -1,30 +1,116 @@
 """The README and the docs: their examples run, their links lead somewhere, and their tables are current."""
 
+import functools
+import io
+import json
 import re
+import runpy
+import shlex
+import shutil
+import sys
+from pathlib import Path
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 from benchmarks import tables
+from pathsum.cli import main
+from tests.utterances import LETTERS, hearing
 
 PAGES = [tables.ROOT / "README.md", *sorted((tables.ROOT / "docs").glob("*.md"))]
+FENCE = re.compile(r"^```(\w*)\n(.*?)^```$", re.DOTALL | re.MULTILINE)
+OTHER_COMMANDS = ("make ", "pip install ", "python -m ")
+"""These install, test or measure the project, so the tests cannot run them."""
 
 
-def examples_of(page):
-    return re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
+def text_of(page):
+    return page.read_text(encoding="utf-8")
 
 
-@pytest.mark.parametrize("page", list(filter(examples_of, PAGES)), ids=lambda page: page.name)
-def test_a_pages_examples_run_in_order(page, monkeypatch):
-    monkeypatch.chdir(tables.ROOT)
-    exec("\n".join(examples_of(page)), {})
+def blocks_of(page, language):
+    return [block for kind, block in FENCE.findall(text_of(page)) if kind == language]
 
 
-def test_every_link_leads_to_a_file():
-    links = [page.parent / to for page in PAGES for to in re.findall(r"\]\(([^)#]+)", page.read_text(encoding="utf-8"))]
+def commands_of(page):
+    lines = "".join(blocks_of(page, "sh")).replace("\\\n", "").splitlines()
+    return [words for line in lines if not line.startswith(OTHER_COMMANDS) and (words := shlex.split(line, True))]
+
+
+@pytest.fixture(scope="module")
+def load_model():
+    """The examples share one real model, which hears the same samples once."""
+    from pathsum.speech.model import AcousticModel
+
+    @functools.cache
+    def load(name, device):
+        model = AcousticModel(name, device)
+        listen = model.scores
+        remembered = functools.cache(lambda data: listen(np.frombuffer(data, np.float32)))
+        model.scores = lambda samples: remembered(samples.tobytes())
+        return model
+
+    return load
+
+
+@pytest.fixture
+def _in_a_clone(tmp_path, monkeypatch, load_model):
+    shutil.copytree(tables.ROOT / "examples", tmp_path / "examples")
+    monkeypatch.chdir(tmp_path)
+    for user in ("aligner", "transcriber"):
+        monkeypatch.setattr(f"pathsum.speech.{user}.AcousticModel", load_model)
+
+
+@pytest.mark.usefixtures("_in_a_clone")
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks_of(page, "python")], ids=lambda page: page.name)
+def test_a_pages_examples_run_in_order(page):
+    Path("example.py").write_text("\n".join(blocks_of(page, "python")), encoding="utf-8")
+    runpy.run_path("example.py", run_name="__main__")
+
+
+@pytest.mark.usefixtures("_in_a_clone")
+@pytest.mark.parametrize("page", list(filter(commands_of, PAGES)), ids=lambda page: page.name)
+def test_a_pages_commands_run_in_order(page, monkeypatch, capsys):
+    """Ray, which has its own test, gives way to one process, and ffmpeg to the sample's first two seconds."""
+    from pathsum.speech import audio
+    from pathsum.speech.corpus import on_ray, work
+
+    monkeypatch.setattr(on_ray, "on_ray", lambda tasks, settings, **_: work.in_one_process(tasks, settings))
+    np.save("scores.npy", hearing(re.sub(r"[^A-Z ]", "", text_of(Path("examples/sample.txt")).upper())))
+    Path("tokens.txt").write_text("\n".join(LETTERS))
+    for words in commands_of(page):
+        if words[0] == "ffmpeg":
+            samples = audio.as_pcm(audio.read_audio(Path(words[words.index("-i") + 1]), 16_000)[:32_000])
+            monkeypatch.setattr(sys, "stdin", SimpleNamespace(buffer=io.BufferedReader(io.BytesIO(samples))))
+            words = words[words.index("|") + 1 :]
+        assert words[0] == "pathsum"
+        status = main(words[1 : words.index(">") if ">" in words else None])
+        out, err = capsys.readouterr()
+        assert (status, bool(out.strip()), "pathsum: " in err) == (0, True, False), f"{shlex.join(words)}\n{err}"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_no_example_escapes_those_tests(page):
+    assert not re.search(r"```|~~~|^ {4,}(import|from|pathsum) ", FENCE.sub("", text_of(page)), re.MULTILINE)
+    assert {kind for kind, _ in FENCE.findall(text_of(page))} <= {"python", "sh", "json"}
+    assert all(json.loads(block)["version"] == 1 for block in blocks_of(page, "json"))
+
+
+def anchors_of(page):
+    headings = re.findall(r"^#+ (.*)", FENCE.sub("", text_of(page)), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_every_link_leads_to_a_file_and_a_heading():
+    links = [
+        (page.parent / to if to else page, anchor)
+        for page in PAGES
+        for to, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", FENCE.sub("", text_of(page)))
+    ]
     assert links
-    assert [link for link in links if not link.exists()] == []
+    assert [(to, anchor) for to, anchor in links if not to.exists() or (anchor and anchor not in anchors_of(to))] == []
 
 
 @pytest.mark.parametrize("page", tables.PAGES, ids=lambda page: page.name)
 def test_the_tables_are_those_of_the_saved_results(page):
-    assert page.read_text(encoding="utf-8") == tables.with_current_tables(page)
+    assert text_of(page) == tables.with_current_tables(page)
