@@ -21,6 +21,7 @@ WholeNumbers = Tensor | Sequence[int] | Sequence[Sequence[int]] | int
 FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 REDUCTIONS = ("none", "sum", "mean")
 LONGEST_AXIS = 2**30
+_INDICES = (torch.int64, torch.int32)
 
 
 def check_float(name: str, scores: Tensor) -> None:
@@ -32,10 +33,11 @@ def check_float(name: str, scores: Tensor) -> None:
 
 def check_scores(name: str, scores: Tensor, dimensions: tuple[int, ...], layout: str) -> None:
     check_float(name, scores)
-    if scores.dim() not in dimensions:
-        raise ValueError(f"{name} must be {layout}, but has shape {tuple(scores.shape)}")
-    if max(scores.shape) > LONGEST_AXIS:
-        raise ValueError(f"{name} has shape {tuple(scores.shape)}, but an axis may hold at most 2**30 entries")
+    shape = scores.shape
+    if len(shape) not in dimensions:
+        raise ValueError(f"{name} must be {layout}, but has shape {tuple(shape)}")
+    if max(shape) > LONGEST_AXIS:
+        raise ValueError(f"{name} has shape {tuple(shape)}, but an axis may hold at most 2**30 entries")
 
 
 def check_reduction(reduction: str) -> None:
@@ -82,7 +84,7 @@ def as_tensor(name: str, values: WholeNumbers) -> Tensor:
             values = torch.tensor(values, device="cpu")
         except (TypeError, ValueError, RuntimeError) as error:
             raise TypeError(f"{name} must be a tensor, or a regular list of whole numbers: {error}") from None
-    if values.dtype == torch.bool or values.is_complex():
+    if values.dtype not in _INDICES and (values.dtype == torch.bool or values.is_complex()):
         raise TypeError(f"{name} must hold whole numbers, not {values.dtype}")
     return values
 
@@ -107,12 +109,12 @@ def is_capturing(device: torch.device) -> bool:
 
 def may_sync(scores: Tensor, validate: bool) -> bool:
     """Whether values are to be checked: asked for, and neither traced nor captured."""
-    return validate and not kernels.needs_operator(scores) and not is_capturing(scores.device)
+    return validate and not kernels.needs_operator(scores) and (scores.is_cpu or not is_capturing(scores.device))
 
 
 def for_kernels(name: str, values: Tensor, device: torch.device) -> Tensor:
     """Contiguous int32 or int64 on the scores' device. A float that is not whole becomes −1, which is bad."""
-    if values.dtype not in (torch.int64, torch.int32):
+    if values.dtype not in _INDICES:
         if values.is_floating_point():
             values = torch.where((values == values.round()) & (values.abs() < 2**62), values, -1)
         values = values.long()
@@ -229,8 +231,9 @@ class Ready(NamedTuple):
         return Ready(targets.contiguous(), frames.contiguous(), labels.contiguous())
 
     def explain(
-        self, flags: Tensor, max_frames: int, vocabulary: int, blanks: Sequence[int], max_labels: int | None = None
-    ) -> None:
+        self, flags: Tensor | NDArray[Any], max_frames: int, vocabulary: int, blanks: Sequence[int],
+        max_labels: int | None = None,
+    ) -> None:  # fmt: skip
         """Raise if a kernel has marked an utterance with NaN.
 
         This is a validated call's one sync. It comes before the heavy stages, which then overlap the host.

@@ -37,6 +37,7 @@ def scheme(request, device, interpreted, monkeypatch):
     elif request.param != "one pass":
         monkeypatch.setattr(module, "MOST_LANES", 0)
         monkeypatch.setattr(module, "TILE_LANES", 4 if interpreted else 32)
+        monkeypatch.setattr(module, "strip_shape", lambda lanes: (2, 1))
         monkeypatch.setattr(module, "TILE_FRAMES", 8 if interpreted else 24)
         monkeypatch.setattr(module, "WALKED_ROWS", 1 if interpreted else 3)
         monkeypatch.setattr(module, "BOUNDARY_BYTES", 2**30 if request.param == "tiles" else 0)
@@ -162,7 +163,7 @@ def test_compiles_and_passes_opcheck(native):
     batch = batch_of([9, 6], [3, 2], 5).to(native)
     batch = batch._replace(scores=batch.scores.nan_to_num())
     assert_close(compiled(pathsum.forced_align, native)(*batch), pathsum.forced_align(*batch), rtol=0, atol=0)
-    assert set(torch.library.opcheck(best_paths_operator, tuple(batch)).values()) == {"SUCCESS"}
+    assert set(torch.library.opcheck(best_paths_operator.traced, tuple(batch)).values()) == {"SUCCESS"}
 
 
 @pytest.mark.parametrize("labels", [20, 1500])

@@ -58,4 +58,4 @@ def test_compiles_and_passes_opcheck(native):
     batch = lattice_of([9, 6], [3, 2], 5, blank=4).to(native)
     batch = batch._replace(scores=batch.scores.nan_to_num())
     assert torch.equal(compiled(pathsum.rnnt_align, native)(*batch), pathsum.rnnt_align(*batch))
-    assert set(torch.library.opcheck(align_operator, tuple(batch)).values()) == {"SUCCESS"}
+    assert set(torch.library.opcheck(align_operator.traced, tuple(batch)).values()) == {"SUCCESS"}

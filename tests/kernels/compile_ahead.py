@@ -14,6 +14,7 @@ from pathsum.kernels import gpu, line_blocks
 from pathsum.kernels.gpu.launch import Kernel
 from pathsum.kernels.searches import STREAM
 from pathsum.kernels.steps import RELU, TANH, Joiner
+from pathsum.losses.pair_sums import pair_sums
 
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),
@@ -76,13 +77,14 @@ def joiner_calls():
         )
         stages.hidden_rows(*inputs)
         stages.add_gradients(*inputs, listed, 0, *[encoder.to(torch.promote_types(dtype, torch.float32))] * 2)
-    pathsum.losses.pair_sums.operator(encoder, predictor)[0].sum().backward()
+    pair_sums(encoder, predictor)[0].sum().backward()
     pathsum.pruned_rnnt_loss(encoder[:, None], [[1]], [[[0, 1]]], [1], [1], validate=False).backward()
 
 
 def search_calls():
     for dtype, columns, largest in [(torch.float32, 20, True), (torch.int8, 1000, False), (torch.bfloat16, 9001, True)]:
         pathsum.topk(torch.zeros(2, columns, dtype=dtype), 8, largest=largest)
+    pathsum.topk(torch.zeros(256, 9000), 8)
     for dtype, bias in [(torch.float16, None), (torch.float64, torch.zeros(5000))]:
         pathsum.beam_step(torch.zeros(2, 4, 5000, dtype=dtype), torch.zeros(2, 4), 8, bias=bias)
 

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 import pathsum
-from pathsum.kernels.buffers import CtcState
+from pathsum.kernels.ctc_problem import Ctc
 from tests.batches import batch_of, layouts, random_batch
 from tests.reference import ctc as reference
 
@@ -141,12 +141,14 @@ def test_rows_of_several_blocks(device, vocabulary):
     check(batch_of([5, 3], [2, 1], vocabulary, blank=-1), device)
 
 
-@pytest.mark.parametrize("labels", [15, 16, 31, 32, 45])
-def test_strips_and_windows_join_up(device, monkeypatch, labels):
+@pytest.mark.parametrize("labels", [15, 16, 27, 28, 31, 32, 45])
+def test_halos_strips_and_windows_join_up(device, monkeypatch, labels):
     """Small tiles put every seam of the GPU kernels within the interpreter's reach."""
     if pathsum.kernels.backend(device) == "gpu":
         gpu = pathsum.kernels.load("ctc", device)
         monkeypatch.setattr(gpu, "MOST_LANES", 16 if device.type == "cpu" else 32)
+        monkeypatch.setattr(gpu, "WARP", 16)
+        monkeypatch.setattr(gpu, "MOST_WARPS", 2)
         monkeypatch.setattr(gpu, "WINDOWS", (32, 32))
         monkeypatch.setattr(gpu, "row_tile", lambda _: gpu.RowTile(8, 16, 16, 1))
     check(batch_of([labels * 3 // 2], [labels], 6), device)
@@ -160,7 +162,7 @@ def test_full_sizes(native, frames, labels, vocabulary):
     check(batch_of([frames, frames * 2 // 3], [labels, labels // 2], vocabulary), native)
 
 
-@pytest.mark.parametrize("labels", [63, 64, 111, 112, 127, 128, 239, 240, 1023, 1024, 2048])
+@pytest.mark.parametrize("labels", [59, 60, 111, 112, 115, 116, 227, 228, 240, 451, 452, 1023, 1024, 2048])
 def test_lengths_at_the_edges_of_tiles(native, labels):
     check(batch_of([labels * 5 // 4, labels * 3 // 2], [labels, labels - 1], 30), native)
 
@@ -194,11 +196,11 @@ def test_alpha_and_beta_give_the_same_total_at_every_frame(device, interpreted):
     """A frame's mass is its sum of alpha × beta, over the total that alpha ends with."""
     frames = 30 if interpreted else 2000
     batch = batch_of([frames] * 2, [frames // 4, 3], 9).to(device)
-    state = CtcState.allocate(batch.scores, frames // 4, from_logits=True, keep=True)
-    stages = pathsum.kernels.load("ctc", device)
-    stages.prepare(*batch[:4], state, 0, mean=False, keep=True)
-    stages.forward(batch.scores, state, from_logits=True, zero_infinity=False, keep=True)
-    assert_close(state.masses, torch.ones_like(state.masses), rtol=1e-5, atol=0)
+    problem = Ctc(*batch.scores.shape, frames // 4 + 1, 0, True, True, "sum", zero_infinity=False, keep=True)
+    state = problem.new_state(batch.scores)
+    pathsum.kernels.load("ctc", device).forward(*batch[:4], state, problem, None)
+    masses = state[3:].view(2, -1)[:, slice(*problem.places()[1:3])]
+    assert_close(masses, masses.new_ones(2, frames), rtol=1e-5, atol=0)
 
 
 def test_the_small_gradient_of_a_confident_model(device, interpreted):

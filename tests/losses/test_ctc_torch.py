@@ -27,13 +27,13 @@ def step(batch, function=loss_of, **options):
 def test_no_occupancies_without_a_gradient(device, monkeypatch):
     module, states = pathsum.kernels.load("ctc", device), []
     forward = module.forward
-    monkeypatch.setattr(module, "forward", lambda *call: states.append(call[1]) or forward(*call))
+    monkeypatch.setattr(module, "forward", lambda *call: states.append(call[4]) or forward(*call))
     batch = batch_of([9, 5], [3, 2], 6).to(device)
     with_gradient = loss_of(batch.scores.requires_grad_(), *batch[1:])
     for mode in (torch.no_grad, torch.inference_mode):
         with mode():
             assert loss_of(*batch) == with_gradient
-    assert [state.occupancy.numel() > 0 for state in states] == [True, False, False]
+    assert [len(states[0]) - len(state) for state in states] == [0, 2 * 9 * 4, 2 * 9 * 4]
 
 
 def test_backward_twice_but_no_second_derivative(device):
@@ -104,10 +104,10 @@ def test_opcheck(native, batch_first):
         False,
         True,
     )
-    assert set(torch.library.opcheck(ctc_autograd.forward_operator, call).values()) == {"SUCCESS"}
-    loss, *state = (part.detach() for part in ctc_autograd.forward_operator(*call))
-    call = (scores.detach(), torch.ones_like(loss), state, batch_first, batch_first)
-    assert set(torch.library.opcheck(ctc_autograd.gradient_operator, call).values()) == {"SUCCESS"}
+    assert set(torch.library.opcheck(ctc_autograd.forward_operator.traced, call).values()) == {"SUCCESS"}
+    loss, state = (part.detach() for part in ctc_autograd.forward_operator(*call))
+    call = (scores.detach(), torch.ones_like(loss), state, batch.targets.shape[1] + 1, batch_first, batch_first)
+    assert set(torch.library.opcheck(ctc_autograd.gradient_operator.traced, call).values()) == {"SUCCESS"}
 
 
 def test_cuda_graph_replays_on_new_values(card):

@@ -120,10 +120,10 @@ def test_opcheck(native, variant):
     batch, model = lattice_of([6, 4], [2, 1], 6, variant).to(native), Transducer(5, **variant)
     logits = batch.scores.nan_to_num()
     call = (logits.clone().requires_grad_(), *batch[1:4], *model, "mean", False, True)
-    assert set(torch.library.opcheck(transducer_autograd.forward_operator, call).values()) == {"SUCCESS"}
+    assert set(torch.library.opcheck(transducer_autograd.forward_operator.traced, call).values()) == {"SUCCESS"}
     loss, *state = (part.detach() for part in transducer_autograd.forward_operator(*call))
     call = (logits, torch.ones_like(loss), [batch.targets, *state], *model)
-    assert set(torch.library.opcheck(transducer_autograd.gradient_operator, call).values()) == {"SUCCESS"}
+    assert set(torch.library.opcheck(transducer_autograd.gradient_operator.traced, call).values()) == {"SUCCESS"}
 
 
 @each_variant

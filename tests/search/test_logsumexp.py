@@ -89,7 +89,7 @@ def test_compiles_and_passes_opcheck(native):
     x = torch.randn(4, 20, 3, device=native, requires_grad=True)
     results = compiled(pathsum.logsumexp, native)(x, 1), torch.logsumexp(x, 1)
     assert_close(*[(result, torch.autograd.grad(result.square().sum(), x)) for result in results])
-    assert set(torch.library.opcheck(module._reduce_operator, (x, True)).values()) == {"SUCCESS"}
+    assert set(torch.library.opcheck(module._reduce.traced, (x, True)).values()) == {"SUCCESS"}
 
 
 def test_cuda_graph(card):

@@ -112,7 +112,7 @@ def test_compiles_and_passes_opcheck(native):
     for shape in [(2, 3, 50), (4, 2, 77)]:
         call = [torch.randn(size, device=native) for size in (shape, shape[:2], shape[2:])]
         assert_close(fast(*call), step(*call), rtol=0, atol=0)
-    assert set(torch.library.opcheck(module._operator, (*call, 4, 1.0, True)).values()) == {"SUCCESS"}
+    assert set(torch.library.opcheck(module._step.traced, (*call, 4, 1.0, True)).values()) == {"SUCCESS"}
 
 
 def test_cuda_graph_no_sync_and_no_temporary(card):

@@ -163,7 +163,7 @@ def test_compiles_and_passes_opcheck(native):
         x = torch.randn(shape, device=native, requires_grad=True)
         results = fast(x, 3, 1), torch.topk(x, 3, 1)
         assert_close(*[(*result, torch.autograd.grad(result[0].square().sum(), x)) for result in results])
-    assert set(torch.library.opcheck(module._operator, (x[0].detach().requires_grad_(), 2, True, True)).values()) == {
+    assert set(torch.library.opcheck(module._select.traced, (x[0].detach().requires_grad_(), 2, True, True)).values()) == {
         "SUCCESS"
     }
 

@@ -6,9 +6,10 @@ from torch import Tensor
 from pathsum import arguments, kernels
 from pathsum.arguments import Transcripts, WholeNumbers
 from pathsum.kernels.buffers import BestPaths
+from pathsum.operators import operator
 
 
-@torch.library.custom_op("pathsum::best_paths", mutates_args=())
+@operator("best_paths")
 def best_paths_operator(
     scores: Tensor, targets: Tensor, frames: Tensor | None, labels: Tensor | None, blank: int
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:

@@ -7,6 +7,7 @@ from pathsum import kernels, transducers
 from pathsum.arguments import Ready, WholeNumbers
 from pathsum.kernels.buffers import TransducerState
 from pathsum.kernels.steps import Transducer
+from pathsum.operators import operator
 
 
 def _emission_frames(logits: Tensor, transcripts: Ready, model: Transducer) -> Tensor:
@@ -18,7 +19,7 @@ def _emission_frames(logits: Tensor, transcripts: Ready, model: Transducer) -> T
     return frames
 
 
-@torch.library.custom_op("pathsum::rnnt_align", mutates_args=())
+@operator("rnnt_align")
 def align_operator(logits: Tensor, targets: Tensor, frames: Tensor, labels: Tensor, blank: int) -> Tensor:
     return _emission_frames(logits, Ready.packed(targets, frames, labels), Transducer(blank))
 

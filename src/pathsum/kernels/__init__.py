@@ -4,14 +4,15 @@ Kernels take tensors and return tensors. They are memory-safe whatever the value
 lengths, and answer a bad utterance with NaN; errors and policy belong to their callers.
 """
 
+import functools
 import importlib
-import sys
 import warnings
 from types import ModuleType
 
 import torch
 from torch import Tensor
 
+_PLAIN = (Tensor, torch.nn.Parameter)
 _warned: set[str] = set()
 
 
@@ -22,21 +23,18 @@ def backend(device: torch.device) -> str:
 
 def load(module: str, device: torch.device) -> ModuleType:
     """Return a device's version of a kernel module. Its compiler is imported on first use."""
-    return _imported(f"{__name__}.{backend(device)}.{module}")
+    return _imported(backend(device), module)
 
 
 def on_host(module: str) -> ModuleType:
     """Return a module that only the CPU has: its work is on the host's data, whatever the device."""
-    return _imported(f"{__name__}.cpu.{module}")
+    return _imported("cpu", module)
 
 
-def _imported(name: str) -> ModuleType:
-    found = sys.modules.get(name)
-    # Another thread may be half-way through the import; import_module waits for it.
-    if found is not None and not getattr(found.__spec__, "_initializing", False):
-        return found
+@functools.cache
+def _imported(package: str, module: str) -> ModuleType:
     try:
-        return importlib.import_module(name)
+        return importlib.import_module(f"{__name__}.{package}.{module}")
     except ModuleNotFoundError as error:
         if error.name != "triton":
             raise
@@ -62,8 +60,5 @@ def back_home(result: Tensor, scores: Tensor) -> Tensor:
 
 
 def needs_operator(scores: Tensor) -> bool:
-    """Tell whether a call is being traced, and so must go through its `torch.library` operator.
-
-    Eager calls go to the kernels directly: the dispatcher costs more than a small problem does.
-    """
-    return torch.compiler.is_compiling() or type(scores) not in (Tensor, torch.nn.Parameter) or scores.is_meta
+    """Tell whether a call is being traced, and so must go through its `torch.library` operator."""
+    return torch.compiler.is_compiling() or type(scores) not in _PLAIN or scores.is_meta

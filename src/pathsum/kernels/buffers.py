@@ -25,44 +25,6 @@ def gradient_like(scores: Tensor) -> Tensor:
     return torch.empty_like(scores, memory_format=torch.contiguous_format)
 
 
-class CtcState(NamedTuple):
-    """What CTC's forward pass leaves for the gradient.
-
-    An utterance has S + 1 columns: the blank, then its labels. Padding is left unwritten.
-    """
-
-    sizes: Tensor
-    """B×2: the frames and the labels, made safe to index with."""
-    tokens: Tensor
-    """B×(S+1): the token that each column reads."""
-    order: Tensor
-    """B×(S+1): the columns, stably sorted by token."""
-    scales: Tensor
-    """B: the utterance's share of the reduction; 0 if it has no path, NaN if it is bad."""
-    norms: Tensor
-    """B×T×2: each row's maximum, and the base-2 log of its shifted sum. Only for logits."""
-    occupancy: Tensor
-    """B×T×(S+1): each column's alpha × beta over the total."""
-    masses: Tensor
-    """B×T: each frame's sum of those, 1 but for rounding. Dividing by it cancels the error that a
-    frame's states share, which would otherwise swamp the small gradient of a confident model."""
-
-    @staticmethod
-    def allocate(scores: Tensor, width: int, from_logits: bool, keep: bool) -> "CtcState":
-        """For B×T×V scores and targets of `width` labels. Without `keep` no gradient will follow."""
-        batch, frames, _ = scores.shape
-        real, whole = working_dtype(scores), torch.int32
-        return CtcState(
-            scores.new_empty((batch, 2), dtype=whole),
-            scores.new_empty((batch, width + 1), dtype=whole),
-            scores.new_empty((batch, width + 1), dtype=whole),
-            scores.new_empty((batch,), dtype=real),
-            scores.new_empty((batch, frames if from_logits else 0, 2), dtype=real),
-            scores.new_empty((batch, frames if keep else 0, width + 1), dtype=real),
-            scores.new_empty((batch, frames if keep else 0), dtype=real),
-        )
-
-
 class TransducerState(NamedTuple):
     """What a transducer's forward pass leaves for the gradient. Padding is left unwritten."""
 

@@ -1,23 +1,12 @@
 """The CTC loss and its occupancies."""
 
-from typing import NamedTuple
-
 import torch
 from torch import Tensor
 
 from pathsum import arguments, kernels
 from pathsum.arguments import Ready, Transcripts, WholeNumbers
+from pathsum.kernels.ctc_problem import Ctc
 from pathsum.losses import ctc_autograd
-from pathsum.losses.ctc_autograd import Options
-
-
-class _Problem(NamedTuple):
-    """A call in the kernels' terms."""
-
-    scores: Tensor
-    transcripts: Ready
-    blank: int
-    batch_first: bool
 
 
 def _pad(ready: Ready, width: int, max_frames: int) -> Ready:
@@ -31,20 +20,22 @@ def _pad(ready: Ready, width: int, max_frames: int) -> Ready:
 
 def _pose(
     log_probs: Tensor, targets: WholeNumbers, input_lengths: WholeNumbers, target_lengths: WholeNumbers,
-    blank: int, batch_first: bool, validate: bool,
-) -> _Problem:  # fmt: skip
+    blank: int, from_logits: bool, batch_first: bool, validate: bool, ending: tuple[str, bool, bool],
+) -> tuple[Tensor, Ready, Ctc]:  # fmt: skip
+    """A call in the kernels' terms. `ending` is the problem's last three fields."""
     arguments.check_scores("log_probs", log_probs, (2, 3), "B×T×V or T×V" if batch_first else "T×B×V or T×V")
     scores = kernels.within_reach(log_probs)
-    if scores.dim() == 2:
+    if is_single := scores.dim() == 2:
         scores, batch_first = scores[None], True
-    batch, max_frames = scores.shape[int(not batch_first)], scores.shape[int(batch_first)]
-    blank = arguments.blank_index(blank, scores.shape[2])
+    first, second, vocabulary = scores.shape
+    batch, max_frames = (first, second) if batch_first else (second, first)
+    blank = arguments.blank_index(blank, vocabulary)
     given = Transcripts(
         arguments.as_tensor("targets", targets),
         arguments.as_lengths("input_lengths", input_lengths, batch),
         arguments.as_lengths("target_lengths", target_lengths, batch),
     )
-    if log_probs.dim() == 2 and given.targets.dim() == 1:
+    if is_single and given.targets.dim() == 1:
         given = given._replace(targets=given.targets[None])
     shape = given.targets.shape
     if len(shape) != 1 and (len(shape) != 2 or shape[0] != batch):
@@ -55,11 +46,13 @@ def _pose(
         longest = shape[0]
         if validate:
             # The longest target sizes the scratch, so here the one sync comes first.
-            longest = given.check(max_frames, scores.shape[2], [blank])
+            longest = given.check(max_frames, vocabulary, [blank])
         elif given.labels.is_cpu and batch > 0 and not kernels.needs_operator(scores):
             longest = min(max(int(given.labels.nan_to_num(0, 0, 0).max()), 0), longest)
         ready = _pad(ready, min(longest, max_frames + 1), max_frames)
-    return _Problem(scores, ready, blank, batch_first)
+        shape = ready.targets.shape
+    flags = bool(from_logits), bool(batch_first)
+    return scores, ready, Ctc(batch, max_frames, vocabulary, shape[1] + 1, blank, *flags, *ending)
 
 
 def ctc_loss(
@@ -98,11 +91,11 @@ def ctc_loss(
     1.0986
     """
     arguments.check_reduction(reduction)
-    problem = _pose(log_probs, targets, input_lengths, target_lengths, blank, bool(batch_first), validate)
-    keep = torch.is_grad_enabled() and log_probs.requires_grad
+    arguments.check_float("log_probs", log_probs)
     reduction = "sum" if reduction == "none" and log_probs.dim() == 2 else reduction
-    options = Options(problem.blank, bool(from_logits), problem.batch_first, reduction, bool(zero_infinity), keep)
-    return kernels.back_home(ctc_autograd.loss(problem.scores, problem.transcripts, options), log_probs)
+    ending = reduction, bool(zero_infinity), log_probs.requires_grad and torch.is_grad_enabled()
+    call = _pose(log_probs, targets, input_lengths, target_lengths, blank, from_logits, batch_first, validate, ending)
+    return kernels.back_home(ctc_autograd.loss(*call), log_probs)
 
 
 def ctc_occupancy(
@@ -126,7 +119,7 @@ def ctc_occupancy(
     tensor([[0.3333, 0.6667, 0.0000],
             [0.3333, 0.6667, 0.0000]])
     """
-    problem = _pose(log_probs, targets, input_lengths, target_lengths, blank, bool(batch_first), validate)
-    options = Options(problem.blank, bool(from_logits), problem.batch_first, "sum", False, True)
-    occupancy = ctc_autograd.occupancy(problem.scores, problem.transcripts, options)
+    ending = "sum", False, True
+    call = _pose(log_probs, targets, input_lengths, target_lengths, blank, from_logits, batch_first, validate, ending)
+    occupancy = ctc_autograd.occupancy(*call)
     return kernels.back_home(occupancy[0] if log_probs.dim() == 2 else occupancy, log_probs)

@@ -12,12 +12,13 @@ from pathsum.kernels.steps import Joiner
 from pathsum.losses import derivatives, joiner_chunks
 from pathsum.losses.joiner_chunks import Layer
 from pathsum.losses.transducer_autograd import Options, model_of
+from pathsum.operators import operator
 
 _SETTINGS, _MODEL, _OPTIONS = slice(9, 21), slice(13, 21), slice(21, 24)
 """Among the forward operator's inputs."""
 
 
-@torch.library.custom_op("pathsum::joiner_forward", mutates_args=())
+@operator("joiner_forward")
 def forward_operator(
     encoder: Tensor, predictor: Tensor, weight: Tensor, bias: Tensor | None, seed: Tensor, inside: Tensor | None,
     targets: Tensor, frames: Tensor, labels: Tensor, activation: int, dropout: float, skip: bool, validate: bool,
@@ -38,7 +39,7 @@ def _(*inputs: Any) -> tuple[Tensor, ...]:
     return Options(*inputs[_OPTIONS]).fake_outputs(Layer(*inputs[:6]).lattice(), len(model_of(*inputs[_MODEL]).steps))
 
 
-@torch.library.custom_op("pathsum::joiner_gradients", mutates_args=())
+@operator("joiner_gradients")
 def gradient_operator(
     encoder: Tensor, predictor: Tensor, weight: Tensor, bias: Tensor | None, seed: Tensor, inside: Tensor | None,
     incoming: Tensor, saved: Sequence[Tensor], activation: int, dropout: float, skip: bool, validate: bool,

@@ -8,6 +8,7 @@ from torch import Tensor
 from pathsum import kernels
 from pathsum.kernels.buffers import negligible_occupancy
 from pathsum.losses import derivatives
+from pathsum.operators import operator
 
 
 def _powers(rows: Tensor) -> tuple[Tensor, Tensor]:
@@ -24,8 +25,8 @@ def _product(left: Tensor, right: Tensor) -> Tensor:
         return (left.double() @ right.double()).to(left.dtype)
 
 
-@torch.library.custom_op("pathsum::pair_sums", mutates_args=())
-def operator(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
+@operator("pair_sums")
+def pair_sums(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
     """B×I×J: log Σ exp(first[b, i] + second[b, j]), or 0 if all is −inf. Then the products behind them.
 
     The product underflows where two rows favour different columns by far, so a kernel sums those pairs directly.
@@ -38,12 +39,12 @@ def operator(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
     return sums, products
 
 
-@operator.register_fake
+@pair_sums.register_fake
 def _(first: Tensor, second: Tensor) -> tuple[Tensor, ...]:
     return tuple(first.new_empty((*first.shape[:2], second.shape[1])) for _ in range(2))
 
 
-@torch.library.custom_op("pathsum::pair_sums_gradients", mutates_args=())
+@operator("pair_sums_gradients")
 def gradient_operator(
     first: Tensor, second: Tensor, sums: Tensor, products: Tensor, incoming: Tensor
 ) -> tuple[Tensor, Tensor]:
@@ -66,7 +67,7 @@ def _save(ctx: Any, inputs: tuple[Tensor, ...], output: tuple[Tensor, ...]) -> N
     ctx.mark_non_differentiable(output[1])
 
 
-operator.register_autograd(
+pair_sums.register_autograd(
     lambda ctx, incoming, _: gradient_operator(*ctx.saved_tensors, incoming), setup_context=_save
 )
 gradient_operator.register_autograd(derivatives.refuse_second)

@@ -12,13 +12,14 @@ from pathsum.kernels.buffers import TransducerState, as_listed
 from pathsum.kernels.steps import Transducer
 from pathsum.losses import derivatives
 from pathsum.losses.transducer_autograd import Options
+from pathsum.operators import operator
 
 
 def lattice_of(logits: Tensor, targets: Tensor) -> Tensor:
     return transducers.lattice_like(logits, targets.shape[1] + 1, logits.shape[3])
 
 
-@torch.library.custom_op("pathsum::pruned_forward", mutates_args=())
+@operator("pruned_forward")
 def forward_operator(
     logits: Tensor, listed: Tensor, targets: Tensor, frames: Tensor, labels: Tensor,
     blank: int, softmax: bool, delay_penalty: float, fastemit: float, clamp: float,
@@ -38,7 +39,7 @@ def _(logits: Tensor, listed: Tensor, targets: Tensor, *rest: Any) -> tuple[Tens
     return Options(*rest[-3:]).fake_outputs(lattice_of(logits, targets), 2)
 
 
-@torch.library.custom_op("pathsum::pruned_gradient", mutates_args=())
+@operator("pruned_gradient")
 def gradient_operator(
     logits: Tensor, incoming: Tensor, saved: Sequence[Tensor],
     blank: int, softmax: bool, delay_penalty: float, fastemit: float, clamp: float,

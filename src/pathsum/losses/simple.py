@@ -9,7 +9,8 @@ from pathsum import arguments, kernels, transducers
 from pathsum.arguments import WholeNumbers, as_amount
 from pathsum.kernels.buffers import TransducerState, working_dtype
 from pathsum.kernels.steps import Transducer
-from pathsum.losses import pair_sums, transducer_autograd
+from pathsum.losses import transducer_autograd
+from pathsum.losses.pair_sums import pair_sums
 from pathsum.losses.transducer_autograd import Options
 
 
@@ -34,7 +35,7 @@ def _weights(am: Tensor, lm: Tensor, tokens: Tensor, is_position: Tensor, lm_onl
     by_frame, by_position = _by_frame(am, tokens), lm.gather(2, tokens)[:, None]
     terms: list[Tensor] = []
     if lm_only + am_only < 1:
-        joint = by_frame + by_position - pair_sums.operator(am, lm)[0][..., None]
+        joint = by_frame + by_position - pair_sums(am, lm)[0][..., None]
         terms.append(joint * (1 - lm_only - am_only) if lm_only or am_only else joint)
     if lm_only or am_only:
         normaliser = _normaliser(lm)

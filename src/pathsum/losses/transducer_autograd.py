@@ -12,6 +12,7 @@ from pathsum.kernels.buffers import TransducerState, gradient_like
 from pathsum.kernels.steps import Transducer
 from pathsum.losses import derivatives
 from pathsum.losses.inplace import check_overwritable
+from pathsum.operators import operator
 
 
 class Options(NamedTuple):
@@ -56,7 +57,7 @@ def _gradient(logits: Tensor, result: Tensor, incoming: Tensor, saved: Sequence[
     return result
 
 
-@torch.library.custom_op("pathsum::transducer_forward", mutates_args=())
+@operator("transducer_forward")
 def forward_operator(
     logits: Tensor, targets: Tensor, frames: Tensor, labels: Tensor,
     blank: int, big_blanks: Sequence[int], durations: Sequence[int], softmax: bool,
@@ -74,7 +75,7 @@ def _(logits: Tensor, targets: Tensor, frames: Tensor, labels: Tensor, *settings
     return Options(*settings[-3:]).fake_outputs(logits, len(model_of(*settings[:-3]).steps))
 
 
-@torch.library.custom_op("pathsum::transducer_gradient", mutates_args=())
+@operator("transducer_gradient")
 def gradient_operator(
     logits: Tensor, incoming: Tensor, saved: Sequence[Tensor],
     blank: int, big_blanks: Sequence[int], durations: Sequence[int], softmax: bool,

@@ -9,24 +9,29 @@ from torch import Tensor
 
 from pathsum import arguments, kernels
 from pathsum.kernels.buffers import working_dtype
+from pathsum.operators import operator
 
 
 def _as_rows(x: Tensor, dim: int) -> Tensor:
     """A×R×N, with the reduced axis last. It is a view unless the other axes cannot be merged."""
-    outer, count, inner = math.prod(x.shape[:dim]), x.shape[dim], math.prod(x.shape[dim + 1 :])
+    shape = tuple(x.shape)
+    outer, count, inner = math.prod(shape[:dim]), shape[dim], math.prod(shape[dim + 1 :])
     return x.reshape(1, outer, count) if inner == 1 else x.reshape(outer, count, inner).transpose(1, 2)
 
 
 def _allocate(rows: Tensor, keep: bool) -> tuple[Tensor, Tensor]:
-    return rows.new_empty(rows.shape[:2]), rows.new_empty((*rows.shape[:2], 2 * keep), dtype=working_dtype(rows))
+    batch, count, _ = rows.shape
+    return rows.new_empty(batch, count), rows.new_empty(batch, count, 2 * keep, dtype=working_dtype(rows))
 
 
+@operator("logsumexp")
 def _reduce(rows: Tensor, keep: bool) -> tuple[Tensor, Tensor]:
     result, norms = _allocate(rows, keep)
     kernels.load("logsumexp", rows.device).reduce(rows, result, norms)
     return result, norms
 
 
+@operator("logsumexp_gradient")
 def _gradient(rows: Tensor, norms: Tensor, incoming: Tensor) -> Tensor:
     result = torch.empty_like(rows)
     if result.numel():
@@ -34,37 +39,37 @@ def _gradient(rows: Tensor, norms: Tensor, incoming: Tensor) -> Tensor:
     return result
 
 
-_reduce_operator = torch.library.custom_op("pathsum::logsumexp", _reduce, mutates_args=())
-_reduce_operator.register_fake(_allocate)
-_gradient_operator = torch.library.custom_op("pathsum::logsumexp_gradient", _gradient, mutates_args=())
-_gradient_operator.register_fake(lambda rows, norms, incoming: torch.empty_like(rows))
+_reduce.register_fake(_allocate)
+_gradient.register_fake(lambda rows, norms, incoming: torch.empty_like(rows))
 
 
-def _backward(ctx: Any, incoming: Tensor, _: Tensor | None = None) -> tuple[Tensor, None]:
+def _backward(ctx: Any, incoming: Tensor | None, _: Tensor | None) -> tuple[Tensor | None, None]:
+    if incoming is None:
+        return None, None
     rows, norms = ctx.saved_tensors
     if torch.is_grad_enabled() or norms.shape[2] == 0:
         # Under create_graph the gradient is made of torch's own steps, which have derivatives.
         empty = (rows == -math.inf).all(-1, keepdim=True)
         return rows.masked_fill(empty, 0).softmax(-1).masked_fill(empty, 0) * incoming[..., None], None
-    return (_gradient_operator if kernels.needs_operator(rows) else _gradient)(rows, norms, incoming), None
+    return _gradient(rows, norms, incoming), None
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     ctx.save_for_backward(inputs[0], output[1])
     ctx.mark_non_differentiable(output[1])
+    ctx.set_materialize_grads(False)
 
 
-_reduce_operator.register_autograd(_backward, setup_context=_save)
+_reduce.register_autograd(_backward, setup_context=_save)
 
 
-class _Eager(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, rows: Tensor, keep: bool) -> Tensor:
-        result, norms = _reduce(rows, keep)
-        ctx.save_for_backward(rows, norms)
-        return result
-
-    backward = staticmethod(_backward)
+def _over_several(x: Tensor, dim: Sequence[int]) -> tuple[Tensor, list[int]]:
+    """With the axes merged into the first of them, and the axes in order."""
+    dims = sorted(arguments.axis(one, x.dim()) for one in dim)
+    if not dims or len(set(dims)) != len(dims):
+        raise ValueError(f"dim must name at least one axis, and none twice, but is {dim}")
+    end = dims[0] + len(dims)
+    return x.movedim(dims, list(range(dims[0], end))).flatten(dims[0], end - 1), dims
 
 
 def logsumexp(x: Tensor, dim: int | Sequence[int] = -1, keepdim: bool = False) -> Tensor:
@@ -80,17 +85,10 @@ def logsumexp(x: Tensor, dim: int | Sequence[int] = -1, keepdim: bool = False) -
         x = x.to(torch.get_default_dtype())
     arguments.check_float("x", x)
     scores = kernels.within_reach(x) if x.dim() else kernels.within_reach(x)[None]
-    dims = sorted(arguments.axis(one, scores.dim()) for one in (dim if isinstance(dim, Sequence) else [dim]))
-    if not dims or len(set(dims)) != len(dims):
-        raise ValueError(f"dim must name at least one axis, and none twice, but is {dim}")
-    shape = [1 if axis in dims else size for axis, size in enumerate(x.shape) if keepdim or axis not in dims]
-    if len(dims) > 1:
-        scores = scores.movedim(dims, list(range(dims[0], dims[0] + len(dims)))).flatten(
-            dims[0], dims[0] + len(dims) - 1
-        )
-    rows, keep = _as_rows(scores, dims[0]), torch.is_grad_enabled() and x.requires_grad
-    if kernels.needs_operator(rows):
-        result = _reduce_operator(rows, keep)[0]
+    if isinstance(dim, int) or not isinstance(dim, Sequence):
+        dims = [arguments.axis(dim, scores.dim())]
     else:
-        result = _Eager.apply(rows, keep) if keep else _reduce(rows, keep)[0]  # type: ignore[no-untyped-call, unused-ignore]
+        scores, dims = _over_several(scores, dim)
+    shape = [1 if axis in dims else size for axis, size in enumerate(x.shape) if keepdim or axis not in dims]
+    result, _ = _reduce(_as_rows(scores, dims[0]), x.requires_grad and torch.is_grad_enabled())
     return kernels.back_home(result.view(shape), x)

@@ -8,6 +8,7 @@ from torch import Tensor
 from pathsum import arguments, kernels
 from pathsum.kernels.buffers import working_dtype
 from pathsum.kernels.selecting import Successors
+from pathsum.operators import operator
 from pathsum.search.topk import in_order, with_contiguous_rows
 
 MOST_CANDIDATES = 2**29
@@ -21,6 +22,7 @@ def _allocate(
     return logits.new_empty(shape, dtype=working_dtype(logits)), beams, tokens
 
 
+@operator("beam_step")
 def _step(
     logits: Tensor, beam_scores: Tensor, bias: Tensor | None, k: int, scale: float, normalize: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -37,8 +39,7 @@ def _step(
     return scores, beams, tokens
 
 
-_operator = torch.library.custom_op("pathsum::beam_step", _step, mutates_args=())
-_operator.register_fake(_allocate)
+_step.register_fake(_allocate)
 
 
 def _beside(name: str, tensor: Tensor, logits: Tensor) -> Tensor:
@@ -94,6 +95,5 @@ def beam_step(
         if bias.dim() > 3 or any(bias.shape[i] not in (1, logits.shape[i]) for i in range(-bias.dim(), 0)):
             raise ValueError(f"bias has shape {tuple(bias.shape)}, which does not broadcast to {tuple(logits.shape)}")
     scores = _beside("logits", logits, logits)
-    run = _operator if kernels.needs_operator(scores) else _step
-    found = run(scores, totals, bias, k, 1 / float(temperature), bool(normalize))
+    found = _step(scores, totals, bias, k, 1 / float(temperature), bool(normalize))
     return Successors(*[kernels.back_home(part, logits) for part in found])

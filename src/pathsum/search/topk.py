@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from pathsum import arguments, kernels
+from pathsum.operators import operator
 
 WHOLES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 
@@ -30,6 +31,7 @@ def _allocate(rows: Tensor, k: int, *_: bool) -> tuple[Tensor, Tensor]:
     return rows.new_empty(shape), rows.new_empty(shape, dtype=torch.int64)
 
 
+@operator("topk")
 def _select(rows: Tensor, k: int, largest: bool, ordered: bool) -> tuple[Tensor, Tensor]:
     values, indices = _allocate(rows, k)
     if indices.numel():
@@ -39,8 +41,7 @@ def _select(rows: Tensor, k: int, largest: bool, ordered: bool) -> tuple[Tensor,
     return values, indices
 
 
-_operator = torch.library.custom_op("pathsum::topk", _select, mutates_args=())
-_operator.register_fake(_allocate)
+_select.register_fake(_allocate)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
@@ -48,11 +49,11 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
     ctx.save_for_backward(output[1])
 
 
-def _backward(ctx: Any, incoming: Tensor, _: Tensor) -> tuple[Tensor, None, None, None]:
+def _backward(ctx: Any, incoming: Tensor, _: Tensor | None) -> tuple[Tensor, None, None, None]:
     return incoming.new_zeros(ctx.shape).scatter_(1, ctx.saved_tensors[0], incoming), None, None, None
 
 
-_operator.register_autograd(_backward, setup_context=_save)
+_select.register_autograd(_backward, setup_context=_save)
 
 
 def topk(x: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> TopK:
@@ -78,8 +79,7 @@ def topk(x: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = 
     if (axes, dim) != (2, 1):
         outer = x.shape[:dim] + x.shape[dim + 1 :]
         rows = rows.movedim(dim, -1).reshape(outer.numel(), count)
-    traced = kernels.needs_operator(rows) or (rows.requires_grad and torch.is_grad_enabled())
-    values, indices = (_operator if traced else _select)(rows, k, bool(largest), bool(sorted))
+    values, indices = _select(rows, k, bool(largest), bool(sorted))
     if (axes, dim) != (2, 1):
         shape = (*outer, k) if axes or not k else ()
         values, indices = (part.view(shape).movedim(-1, dim).contiguous() for part in (values, indices))

@@ -1,54 +1,63 @@
 """CTC on the CPU: scratch, threads, and the order of the stages."""
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 from torch import Tensor
 
-from pathsum.kernels.buffers import CtcState, gradient_like
+from pathsum.kernels.buffers import gradient_like
 from pathsum.kernels.cpu.ctc_lattice import lattice_kernel
 from pathsum.kernels.cpu.ctc_rows import columns_kernel, gradient_kernel, weights_kernel
-from pathsum.kernels.cpu.launch import array, on_huge_pages, rows_of, spread, whole_numbers
+from pathsum.kernels.cpu.launch import Array, array, flat, on_huge_pages, rows_of, spread, whole_numbers
+from pathsum.kernels.ctc_problem import Ctc
 
 
-def prepare(
-    scores: Tensor, targets: Tensor, frames: Tensor, labels: Tensor, state: CtcState, blank: int, mean: bool, keep: bool
-) -> None:
-    """Fill the state's sizes, tokens, order and scales, for B×T×V scores."""
-    sizes, tokens, order, scales = map(array, state[:4])
+def _parts(state: Tensor, batch: int, pitch: int) -> tuple[Array, Array, Array]:
+    """The scales, and the records as floats and as whole numbers."""
+    memory = array(state)
+    records = memory[batch + 1 :].reshape(batch, pitch)
+    return memory[:batch], records, records.view(np.int32)
+
+
+def forward(
+    scores: Tensor, targets: Tensor, frames: Tensor, labels: Tensor, state: Tensor, problem: Ctc,
+    check: Callable[[Array], None] | None,
+) -> Tensor:  # fmt: skip
+    """Fill the state, and return the reduced loss. `check` gets the scales before the heavy stages."""
+    batch, max_frames, vocabulary, columns, blank, from_logits, _, reduction, zero_infinity, keep = problem
+    norms, masses, first, pitch = problem.places()
+    scales, records, wholes = _parts(on_huge_pages(state), batch, pitch)
     columns_kernel(
-        *map(whole_numbers, (targets, frames, labels)), sizes, tokens, scales, *scores.shape[1:], blank, mean
-    )
-    if keep:
-        order[:] = tokens.argsort(kind="stable")
-
-
-def forward(scores: Tensor, state: CtcState, from_logits: bool, zero_infinity: bool, keep: bool) -> Tensor:
-    """Fill the rest of a prepared state; return each utterance's loss times its share of the reduction."""
-    batch, max_frames, vocabulary = scores.shape
-    on_huge_pages(state.occupancy)
-    sizes, tokens, _, scales, norms, weights, masses = map(array, state)
-    if not keep:
-        weights = np.empty((batch, max_frames, tokens.shape[1]), scales.dtype)
-    work = weights.size + from_logits * scores.numel()
-    spread(
-        weights_kernel, batch * max_frames, work,
-        *rows_of(scores), vocabulary, from_logits, sizes, tokens, norms, weights,
+        whole_numbers(targets), whole_numbers(frames), whole_numbers(labels), wholes, scales,
+        max_frames, vocabulary, blank, reduction == "mean",
     )  # fmt: skip
-    losses = torch.empty_like(state.scales)
+    if check:
+        check(scales)
+    weights, first = (records, first) if keep else (np.empty((batch, max_frames * columns), scales.dtype), 0)
+    (memory, strides), rows = rows_of(scores), batch * max_frames
     spread(
-        lattice_kernel, batch, 8 * weights.size,
-        weights.reshape(-1), max_frames, sizes, tokens, scales, masses, array(losses), keep, zero_infinity,
+        weights_kernel, rows, rows * (columns + from_logits * vocabulary), memory, problem.in_order(strides),
+        max_frames, vocabulary, columns, from_logits, wholes, records, norms, weights, first,
     )  # fmt: skip
-    return losses
-
-
-def gradient(scores: Tensor, incoming: Tensor, state: CtcState, softmax: bool) -> Tensor:
-    """incoming[b] × scales[b] × (softmax − occupancy), or without the softmax, shaped like the scores."""
-    batch, max_frames, vocabulary = scores.shape
-    result = on_huge_pages(gradient_like(scores))
+    losses = np.empty(batch, scales.dtype)
     spread(
-        gradient_kernel, batch * max_frames, scores.numel() + state.occupancy.numel(),
-        *rows_of(scores if softmax else result), *rows_of(result), vocabulary, softmax,
-        array(incoming.contiguous()), *map(array, state),
+        lattice_kernel, batch, 8 * rows * columns,
+        weights, first, columns, wholes, scales, records, masses, losses, keep, zero_infinity,
+    )  # fmt: skip
+    return torch.from_numpy(losses if reduction == "none" else np.array(sum(losses.tolist()), losses.dtype))
+
+
+def gradient(scores: Tensor, incoming: Tensor, state: Tensor, problem: Ctc) -> Tensor:
+    """incoming × scale × (softmax − occupancy), shaped like the scores. Only logits have the softmax."""
+    batch, max_frames, vocabulary, columns, _, softmax = problem[:6]
+    result, places, rows = on_huge_pages(gradient_like(scores)), problem.places(), batch * max_frames
+    out, out_strides = rows_of(result)
+    memory, strides = rows_of(scores) if softmax else (out, out_strides)
+    scales, records, wholes = _parts(state, batch, places[3])
+    spread(
+        gradient_kernel, rows, rows * (vocabulary + columns),
+        memory, problem.in_order(strides), out, problem.in_order(out_strides), max_frames, vocabulary, columns, softmax,
+        flat(incoming), sum(incoming.stride()), scales, wholes, records, places,
     )  # fmt: skip
     return result

@@ -8,6 +8,7 @@ import math
 
 import numpy as np
 
+from pathsum.kernels import ctc_problem
 from pathsum.kernels.cpu import scaled
 from pathsum.kernels.cpu.launch import Array, kernel, step
 from pathsum.kernels.cpu.memory import load, load_some, store_some
@@ -90,22 +91,21 @@ def _total(alpha: Array, labels: int) -> tuple[float, float]:
 
 @kernel
 def lattice_kernel(
-    begin: int, end: int, weights: Array, max_frames: int, sizes: Array, tokens: Array, scales: Array,
-    masses: Array, losses: Array, keep: bool, zero_infinity: bool,
+    begin: int, end: int, all_weights: Array, base: int, columns: int, wholes: Array, scales: Array,
+    records: Array, masses: int, losses: Array, keep: bool, zero_infinity: bool,
 ) -> None:  # fmt: skip
     """Find the loss of a range of utterances and, with `keep`, turn their weights into occupancies.
 
     Alpha is kept once a chunk of about √T frames and replayed beside beta, so the states stay in cache.
     """
-    columns = tokens.shape[1]
     for b in range(begin, end):
-        frames, labels = sizes[b, 0] + 0, sizes[b, 1] + 0  # Widened to int64.
-        base, lanes = b * max_frames * columns, (labels // WIDTH + 1) * WIDTH
+        frames, labels = wholes[b, ctc_problem.FRAMES] + 0, wholes[b, ctc_problem.LABELS] + 0  # Widened to int64.
+        weights, lanes = all_weights[b], (labels // WIDTH + 1) * WIDTH
         chunk = max(int(math.sqrt(frames)), LEAST_CHUNK)
         chunks = -(-frames // chunk)
         may_skip = np.empty(lanes, np.int32)
         for u in range(lanes):
-            may_skip[u] = u < labels and tokens[b, u + 1] != tokens[b, u]
+            may_skip[u] = u < labels and wholes[b, ctc_problem.TOKENS + u + 1] != wholes[b, ctc_problem.TOKENS + u]
         checkpoints = np.empty((chunks + 1 if keep else 1, 4 * lanes), weights.dtype)
         history = np.empty((chunk + 1 if keep else 1, 4 * lanes), weights.dtype)
         _start(checkpoints[0], 0, labels)
@@ -129,4 +129,4 @@ def lattice_kernel(
                 _advance(checkpoints[c], checkpoints[c], history[i], weights, at + i * columns, may_skip, labels)
             for i in range(count - 1, -1, -1):
                 mass = _retreat(beta, history[i], weights, at + i * columns, may_skip, labels, inverse_total)
-                masses[b, c * chunk + i] = mass
+                records[b, masses + c * chunk + i] = mass

@@ -1,13 +1,11 @@
 """Compiling Numba kernels, handing them tensors, and running them on several threads."""
 
 import ctypes
-import hashlib
 import mmap
 import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
-from pathlib import Path
 from typing import Any
 
 import numba
@@ -16,12 +14,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from pathsum.kernels.cpu.cache import DiskCache
+
 Array = NDArray[Any]
 
 WORK_PER_THREAD = 100_000
 """Elements below which waking another thread costs more than it saves."""
 
-_SOURCES = hashlib.sha256(b"".join(p.read_bytes() for p in sorted(Path(__file__).parent.glob("*.py"))))
 _LIBC = ctypes.CDLL(None) if hasattr(mmap, "MADV_HUGEPAGE") else None
 _HUGE_PAGE = 2 << 20
 _HALF_STORAGE = {torch.float16: torch.uint16, torch.bfloat16: torch.int16}
@@ -32,20 +31,15 @@ step = numba.njit(forceinline=True, error_model="numpy", no_cpython_wrapper=True
 
 def kernel(function: Callable[..., Any]) -> Any:
     """Decorator for a kernel: compiled on first use, cached on disk, run without the GIL."""
-    # Numba's cache notices changes to the kernel's own file only. Its files are named after the
-    # function, so a digest of the whole folder in the name keeps stale helpers from running.
-    function.__qualname__ += "_" + _SOURCES.hexdigest()[:12]
-    options = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
-    try:
-        return numba.njit(function, cache=True, **options)
-    except RuntimeError:  # No folder is writable: compile in each process.
-        return numba.njit(function, **options)
+    compiled = numba.njit(function, nogil=True, error_model="numpy", no_cfunc_wrapper=True)
+    compiled._cache = DiskCache(function)
+    return compiled
 
 
 def array(tensor: Tensor) -> Array:
     """Share a tensor's memory. Numba has no half types: float16 goes as uint16, bfloat16 as int16."""
     storage = _HALF_STORAGE.get(tensor.dtype)
-    return (tensor if storage is None else tensor.detach().view(storage)).numpy(force=True)
+    return tensor.numpy(force=True) if storage is None else tensor.detach().view(storage).numpy()
 
 
 def whole_numbers(tensor: Tensor) -> Array:
@@ -53,21 +47,21 @@ def whole_numbers(tensor: Tensor) -> Array:
     return tensor.numpy().astype(np.int64, copy=False)
 
 
-def spanned(tensor: Tensor) -> Tensor:
-    """The memory that a tensor spans. With strides beside it, one compiled kernel serves every layout."""
-    extent = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return tensor.as_strided((extent,), (1,))
-
-
 def flat(tensor: Tensor) -> Array:
-    return array(tensor).reshape(-1) if tensor.is_contiguous() else array(spanned(tensor))
+    """The memory that a tensor spans. With strides beside it, one compiled kernel serves every layout."""
+    if tensor.is_contiguous():
+        return array(tensor).ravel()
+    extent = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return array(tensor.as_strided((extent,), (1,)))
 
 
 def rows_of(tensor: Tensor) -> tuple[Array, tuple[int, ...]]:
     """Flat memory with contiguous rows, and the strides of the other axes. A strided last axis is copied."""
-    if tensor.stride(-1) != 1 and tensor.shape[-1] != 1:
+    strides = tensor.stride()
+    if strides[-1] != 1 and tensor.shape[-1] != 1:
         tensor = tensor.contiguous()
-    return flat(tensor), tensor.stride()[:-1]
+        strides = tensor.stride()
+    return flat(tensor), strides[:-1]
 
 
 def on_huge_pages(fresh: Tensor) -> Tensor:
@@ -98,10 +92,13 @@ def spread(function: Callable[..., None], count: int, work: int, *arguments: Any
     `work` is about how many elements the whole range touches. Numba's own `parallel=True` is not
     used: it kills a forked child, or aborts when two Python threads call it.
     """
-    threads = min(torch.get_num_threads(), count, work // WORK_PER_THREAD)
-    if threads <= 1:
+    if work < 2 * WORK_PER_THREAD or (threads := min(torch.get_num_threads(), count, work // WORK_PER_THREAD)) <= 1:
         function(0, count, *arguments)
-        return
+    else:
+        _share_out(function, count, threads, arguments)
+
+
+def _share_out(function: Callable[..., None], count: int, threads: int, arguments: tuple[Any, ...]) -> None:
     size = max(count // (8 * threads), 1)
     begins, lock = iter(range(0, count, size)), threading.Lock()
 

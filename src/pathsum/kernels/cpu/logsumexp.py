@@ -136,8 +136,9 @@ def reduce(x: Tensor, result: Tensor, norms: Tensor) -> None:
     batch, rows, count = x.shape
     pieces, group, parts = _pieces(x)
     partial = result if parts == 1 else norms.new_empty((parts, batch, rows))
-    kept = array(norms).reshape(-1)[: None if parts == 1 else 0]
-    spread(reduce_kernel, pieces, x.numel(), flat(x), x.stride(), rows, count, group, parts, flat(partial), kept)
+    kept = array(norms).ravel()[: None if parts == 1 else 0]
+    problem = flat(x), x.stride(), rows, count, group, parts
+    spread(reduce_kernel, pieces, batch * rows * count, *problem, array(partial).ravel(), kept)
     if parts > 1:
         reduce(partial.permute(1, 2, 0), result, norms)
 

@@ -3,14 +3,17 @@
 import math
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from pathsum.kernels.cpu.keys import WHOLE_OF_SIZE, Order, order_of, to_keys
-from pathsum.kernels.cpu.launch import Array, kernel, spanned, spread
+from pathsum.kernels.cpu.keys import Order, order_of, to_keys
+from pathsum.kernels.cpu.launch import Array, array, flat, kernel, spread
 from pathsum.kernels.cpu.memory import AHEAD, load_bits, prefetch
 from pathsum.kernels.cpu.selection import SPARE, append, conclude, keep_best
 from pathsum.kernels.cpu.simd import WIDTH, lane_numbers, max_of, maximum, splat, where
-from pathsum.kernels.selecting import RANKED, key_dtype
+from pathsum.kernels.selecting import RANKED
+
+_WHOLES = {size: np.dtype(f"i{size}") for size in (1, 2, 4, 8)}
 
 
 def group_size(count: int, k: int) -> int:
@@ -64,19 +67,20 @@ def select_kernel(
             values[row, j] = x[row * stride + indices[row, j]]
 
 
-def _bits(tensor: Tensor) -> Tensor:
-    return tensor.view(WHOLE_OF_SIZE[tensor.element_size()]) if tensor.is_floating_point() else tensor
+def _bits(values: Array) -> Array:
+    return values if values.dtype == np.uint8 else values.view(_WHOLES[values.itemsize])
 
 
 def topk(x: Tensor, values: Tensor, indices: Tensor, largest: bool) -> Tensor | None:
     """Fill R×k `values` and `indices` from R contiguous rows. If they are not yet in order, return their keys."""
     (rows, count), k = x.shape, values.shape[1]
     group = group_size(count, k)
-    maxima = x.new_empty((rows, -(-count // group) if group else 0), dtype=key_dtype(x))
-    unsorted = maxima.new_empty((rows, k if k > RANKED else 0))
-    problem = spanned(_bits(x)).numpy(), x.stride(0), count, group or count, order_of(x.dtype, largest), maxima.numpy()
+    memory = _bits(flat(x))
+    maxima = np.empty((rows, -(-count // group) if group else 0), _WHOLES[max(memory.itemsize, 4)])
+    unsorted = np.empty((rows, k if k > RANKED else 0), maxima.dtype)
+    problem = memory, x.stride(0), count, group or count, order_of(x.dtype, largest), maxima
     if group:
-        spread(maxima_kernel, maxima.numel(), x.numel() // 4, *problem)
-    work = 2 * (maxima.numel() + rows * (k * group or count))
-    spread(select_kernel, rows, work, *problem, _bits(values).numpy(), indices.numpy(), unsorted.numpy())
-    return unsorted if k > RANKED else None
+        spread(maxima_kernel, maxima.size, rows * count // 4, *problem)
+    work = 2 * (maxima.size + rows * (k * group or count))
+    spread(select_kernel, rows, work, *problem, _bits(array(values)), array(indices), unsorted)
+    return torch.from_numpy(unsorted) if k > RANKED else None

@@ -13,10 +13,17 @@ MOST_LANES = 1024
 """A target shorter than this is one tile."""
 TILE_LANES = 256
 TILE_FRAMES = 512
+RUN = 4
 WALKED_ROWS = 16
 """Tile rows whose steps are held at a time."""
 BOUNDARY_BYTES = 640 << 20
 """Past this, only some tile boundaries are kept, and the others are computed again."""
+
+
+def strip_shape(lanes: int) -> tuple[int, int]:
+    """The lanes of a thread, and the warps."""
+    run = min(max(lanes // 32, 1), RUN)
+    return run, max(lanes // run // 32, 1)
 
 
 def best_paths(scores: Tensor, targets: Tensor, frames: Tensor | None, labels: Tensor | None, blank: int) -> BestPaths:
@@ -33,9 +40,9 @@ def best_paths(scores: Tensor, targets: Tensor, frames: Tensor | None, labels: T
     lanes = power_of_two(width + 1, min(64, MOST_LANES), MOST_LANES)
     chunks = max_frames // CHUNK.value + 1
     steps = paths.states.new_empty((batch, chunks, lanes))
+    run, warps = strip_shape(lanes)
     trace_kernel(
-        batch, power_of_two(lanes // 32, 1, 16),
-        *inputs, steps, steps, *paths, *problem, 0, chunks * CHUNK.value, 1, lanes, False,
+        batch, warps, *inputs, steps, steps, *paths, *problem, 0, chunks * CHUNK.value, 1, lanes, run, False,
     )  # fmt: skip
     return paths
 
@@ -43,7 +50,7 @@ def best_paths(scores: Tensor, targets: Tensor, frames: Tensor | None, labels: T
 def _in_tiles(inputs: tuple[Tensor, ...], problem: tuple[int, ...], paths: BestPaths) -> None:
     """Sweep forward to find the tiles' boundaries, then record steps and walk, from the last rows to the first."""
     batch, max_frames = paths.states.shape
-    lanes, span, warps = TILE_LANES, TILE_FRAMES, max(TILE_LANES // 32, 1)
+    lanes, span, (run, warps) = TILE_LANES, TILE_FRAMES, strip_shape(TILE_LANES)
     strips, height = inputs[1].shape[1] // lanes + 1, max_frames // span + 1
     row_bytes = 8 * batch * (strips + 1) * (2 * lanes + span)
     group = height if height * row_bytes <= BOUNDARY_BYTES else max(math.isqrt(height // 2), 2)
@@ -58,7 +65,7 @@ def _in_tiles(inputs: tuple[Tensor, ...], problem: tuple[int, ...], paths: BestP
     def launch(tiles: int, kept: Tensor, *place: int, record: bool) -> None:
         tile_kernel(
             batch * tiles, warps, *inputs, kept, edges, steps, cursors, failed, *problem,
-            batch, span, group, kept.shape[1], *place, lanes, record,
+            batch, span, group, kept.shape[1], *place, lanes, run, record,
         )  # fmt: skip
 
     def sweep(kept: Tensor, spacing: int, top: int, count: int, reach: int) -> None:
@@ -86,6 +93,6 @@ def _in_tiles(inputs: tuple[Tensor, ...], problem: tuple[int, ...], paths: BestP
             reach = reach_of(count)
             launch(count * reach, rows, 1, first, count, reach, 0, 0, record=True)
             trace_kernel(
-                batch, warps, *inputs, steps, cursors, *paths, *problem,
-                first * span, (first + count) * span, reach, lanes, True,
+                batch, 8, *inputs, steps, cursors, *paths, *problem,
+                first * span, (first + count) * span, reach, lanes, 1, True,
             )  # fmt: skip

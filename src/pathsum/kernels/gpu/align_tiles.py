@@ -20,20 +20,23 @@ CHUNK = tl.constexpr(8)
 """Frames loaded ahead. Their steps, four bits a lane and frame, fill one word."""
 
 Chunk = tuple[tl.tensor, ...]
+Run = tuple[tl.tensor, ...]
 
 
 @triton.jit
 def _load_chunk(
-    blanks: tl.tensor, picks: tl.tensor, edge: tl.tensor, start: tl.tensor, frames: tl.tensor,
-    stride_t: tl.tensor, is_label: tl.tensor, has_edge: tl.tensor, TILED: tl.constexpr,
+    blanks: tl.tensor, picks: "Run", edge: tl.tensor, start: tl.tensor, frames: tl.tensor,
+    stride_t: tl.tensor, is_label: "Run", has_edge: tl.tensor, TILED: tl.constexpr,
 ) -> "tuple[Chunk, Chunk, Chunk]":  # fmt: skip
+    """The blank's scores, the labels' scores frame by frame, and the offers."""
     blank_scores: "Chunk" = ()
     label_scores: "Chunk" = ()
     offers: "Chunk" = ()
     offset = start.to(tl.int64) * stride_t
     for i in tl.static_range(CHUNK):
         blank_scores = blank_scores + (tl.load(blanks + offset, start + i < frames, 0.0),)
-        label_scores = label_scores + (tl.load(picks + offset, is_label & (start + i < frames), -INF),)
+        for j in tl.static_range(len(picks)):
+            label_scores = label_scores + (tl.load(picks[j] + offset, is_label[j] & (start + i < frames), -INF),)
         if TILED:
             offers = offers + (tl.load(edge + i, has_edge, -INF),)
         offset += stride_t
@@ -41,56 +44,85 @@ def _load_chunk(
 
 
 @triton.jit
+def _advance(
+    blanks: "Run", labels: "Run", steps: "Run", before: tl.tensor, may_skip: "Run",
+    blank_score: tl.tensor, label_scores: "Chunk", FRAME: tl.constexpr,
+) -> "tuple[Run, Run, Run]":  # fmt: skip
+    """One frame of a chunk. On a tie the path comes from the earlier state, so one of score −inf is valid too."""
+    next_blanks: "Run" = ()
+    next_labels: "Run" = ()
+    next_steps: "Run" = ()
+    for j in tl.static_range(len(labels)):
+        leaves = before >= blanks[j]
+        skips = leaves & may_skip[j]
+        best = tl.where(skips, before, blanks[j])
+        enters = best >= labels[j]
+        label_score = label_scores[FRAME * len(labels) + j].to(tl.float64)
+        next_blanks = next_blanks + (tl.where(leaves, before, blanks[j]) + blank_score.to(tl.float64),)
+        next_labels = next_labels + (tl.where(enters, best, labels[j]) + label_score,)
+        step = leaves.to(tl.int32) | tl.where(enters, tl.where(skips, 8, 4), 0)
+        next_steps = next_steps + (step if FRAME == 0 else steps[j] | step << 4 * FRAME,)
+        before = labels[j]
+    return next_blanks, next_labels, next_steps
+
+
+@triton.jit
 def _run_tile(
     scores: tl.tensor, row: tl.tensor, entering: tl.tensor, edge: tl.tensor, out: tl.tensor, out_stride: tl.tensor,
     stride_t: tl.tensor, stride_v: tl.tensor, vocabulary: tl.tensor, blank_token: tl.tensor,
-    frames: tl.tensor, labels: tl.tensor, start: tl.tensor, chunks: tl.tensor, first: tl.tensor,
-    LANES: tl.constexpr, TILED: tl.constexpr, RECORD: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    frames: tl.tensor, count: tl.tensor, start: tl.tensor, chunks: tl.tensor, first: tl.tensor,
+    LANES: tl.constexpr, RUN: tl.constexpr, TILED: tl.constexpr, RECORD: tl.constexpr,
+) -> "tuple[Run, Run]":  # fmt: skip
     """Advance a strip by some chunks. `out` takes each state's steps if RECORD, else the edge.
 
-    On a tie the path comes from the earlier state, which also makes a path of score −inf a valid one.
+    A thread holds RUN neighbouring lanes, and only the last of them is exchanged.
     """
-    lane = tl.arange(0, LANES)
-    u = first + lane
-    token = tl.load(row + u, u < labels, -1)
-    may_skip = (u > 0) & (token != tl.load(row + u - 1, (u > 0) & (u < labels), -1))
-    is_label = (token >= 0) & (token < vocabulary)
-    blanks, picks = scores + blank_token.to(tl.int64) * stride_v, scores + token.to(tl.int64) * stride_v
-    blank = tl.where(u == 0, 0.0, -INF).to(tl.float64)
-    label = tl.full([LANES], -INF, tl.float64)
-    if TILED:
-        blank = tl.where(start > 0, tl.load(entering + lane, start > 0, 0.0), blank)
-        label = tl.load(entering + LANES + lane, start > 0, -INF)
-    ahead = _load_chunk(blanks, picks, edge, start, frames, stride_t, is_label, first > 0, TILED)
+    thread = tl.arange(0, LANES // RUN)
+    may_skip: "Run" = ()
+    is_label: "Run" = ()
+    picks: "Run" = ()
+    blanks: "Run" = ()
+    labels: "Run" = ()
+    for j in tl.static_range(RUN):
+        lane = thread * RUN + j
+        u = first + lane
+        token = tl.load(row + u, u < count, -1)
+        may_skip = may_skip + ((u > 0) & (token != tl.load(row + u - 1, (u > 0) & (u < count), -1)),)
+        is_label = is_label + ((token >= 0) & (token < vocabulary),)
+        picks = picks + (scores + token.to(tl.int64) * stride_v,)
+        blank = tl.where(u == 0, 0.0, -INF).to(tl.float64)
+        label = tl.full([LANES // RUN], -INF, tl.float64)
+        if TILED:
+            blank = tl.where(start > 0, tl.load(entering + j * (LANES // RUN) + thread, start > 0, 0.0), blank)
+            label = tl.load(entering + (RUN + j) * (LANES // RUN) + thread, start > 0, -INF)
+        blanks, labels = blanks + (blank,), labels + (label,)
+    on_blank = scores + blank_token.to(tl.int64) * stride_v
+    ahead = _load_chunk(on_blank, picks, edge, start, frames, stride_t, is_label, first > 0, TILED)
     for c in range(chunks):
         blank_scores, label_scores, offers = ahead
         later = (c + 1) * CHUNK
         has_edge = (first > 0) & (c + 1 < chunks)
-        ahead = _load_chunk(blanks, picks, edge + later, start + later, frames, stride_t, is_label, has_edge, TILED)
-        steps = tl.zeros([LANES], tl.int32)
+        ahead = _load_chunk(on_blank, picks, edge + later, start + later, frames, stride_t, is_label, has_edge, TILED)
+        steps = labels
         for i in tl.static_range(CHUNK):
             if not RECORD:
-                tl.store(out + c * CHUNK + i + lane * 0, label, lane == LANES - 1)
-            before = tl.gather(label, tl.maximum(lane - 1, 0), 0)
-            before = tl.where(lane == 0, offers[i] if TILED else -INF, before)
-            leaves = before >= blank
-            skips = leaves & may_skip
-            best = tl.where(skips, before, blank)
-            enters = best >= label
-            blank = tl.where(leaves, before, blank) + blank_scores[i].to(tl.float64)
-            label = tl.where(enters, best, label) + label_scores[i].to(tl.float64)
-            if RECORD:
-                steps |= (leaves.to(tl.int32) | tl.where(enters, tl.where(skips, 8, 4), 0)) << 4 * i
+                tl.store(out + c * CHUNK + i + thread * 0, labels[RUN - 1], thread == LANES // RUN - 1)
+            before = tl.gather(labels[RUN - 1], tl.maximum(thread - 1, 0), 0)
+            before = tl.where(thread == 0, offers[i] if TILED else -INF, before)
+            blanks, labels, steps = _advance(blanks, labels, steps, before, may_skip, blank_scores[i], label_scores, i)
         if RECORD:
-            tl.store(out + tl.cast(c, tl.int64) * out_stride + lane, steps)
-    return blank, label
+            for j in tl.static_range(RUN):
+                tl.store(out + tl.cast(c, tl.int64) * out_stride + thread * RUN + j, steps[j])
+    return blanks, labels
 
 
 @triton.jit
-def _is_poisoned(blank: tl.tensor, label: tl.tensor) -> tl.tensor:
+def _is_poisoned(states: "Run") -> tl.tensor:
     """NaN and +inf never leave the lane that they entered, so the last frame shows them."""
-    return tl.min(((blank < INF) & (label < INF)).to(tl.int32)) == 0
+    is_sound = states[0] < INF
+    for j in tl.static_range(1, len(states)):
+        is_sound &= states[j] < INF
+    return tl.min(is_sound.to(tl.int32)) == 0
 
 
 @triton.jit
@@ -119,7 +151,7 @@ def tile_kernel(
     max_frames: tl.int32, width: tl.int32, vocabulary: tl.int32, blank_token: tl.int32,
     batch: tl.int32, span: tl.int32, group: tl.int32, slots: tl.int32, spacing: tl.int32,
     top: tl.int32, height: tl.int32, reach: tl.int32, diagonal: tl.int32, lowest: tl.int32,
-    LANES: tl.constexpr, RECORD: tl.constexpr,
+    LANES: tl.constexpr, RUN: tl.constexpr, RECORD: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program owns one tile of the `height` tile rows that begin at row `top`.
 
@@ -147,16 +179,17 @@ def tile_kernel(
         entering = rows + ((b * slots + tl.cdiv(level, spacing)) * strips + strip) * 2 * LANES
         edge = edges + ((b * group + level % group) * (strips + 1) + strip) * span
         out = steps + ((b * height + down) * (span // CHUNK) * reach + across) * LANES if RECORD else edge + span
-        blank, label = _run_tile(
+        in_blanks, in_labels = _run_tile(
             scores + b * stride_b, targets + b * width, entering, edge, out, reach * LANES,
             stride_t, stride_v, vocabulary, blank_token, frames, labels,
-            start, tl.minimum(span // CHUNK, (frames - start) // CHUNK + 1), first, LANES, True, RECORD,
+            start, tl.minimum(span // CHUNK, (frames - start) // CHUNK + 1), first, LANES, RUN, True, RECORD,
         )  # fmt: skip
         if not RECORD:
             leaving = rows + ((b * slots + tl.cdiv(level + 1, spacing)) * strips + strip) * 2 * LANES
-            tl.store(leaving + tl.arange(0, LANES), blank)
-            tl.store(leaving + LANES + tl.arange(0, LANES), label)
-            tl.store(failed + b, 1, _is_poisoned(blank, label) & (reach == 0))
+            states = in_blanks + in_labels
+            for j in tl.static_range(2 * RUN):
+                tl.store(leaving + j * (LANES // RUN) + tl.arange(0, LANES // RUN), states[j])
+            tl.store(failed + b, 1, _is_poisoned(states) & (reach == 0))
 
 
 @triton.jit
@@ -193,7 +226,7 @@ def trace_kernel(
     states: tl.tensor, path_labels: tl.tensor, path_scores: tl.tensor, failed: tl.tensor,
     stride_b: tl.int64, stride_t: tl.int64, stride_v: tl.int64, given: tl.int32,
     max_frames: tl.int32, width: tl.int32, vocabulary: tl.int32, blank_token: tl.int32,
-    start: tl.int32, end: tl.int32, reach: tl.int32, LANES: tl.constexpr, TILED: tl.constexpr,
+    start: tl.int32, end: tl.int32, reach: tl.int32, LANES: tl.constexpr, RUN: tl.constexpr, TILED: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program walks one utterance back from frame `end` to frame `start`.
 
@@ -216,11 +249,11 @@ def trace_kernel(
         state, leftmost = _window(cursors + b, frames, labels, end, reach, LANES)
     else:
         state, leftmost = 2 * labels, start
-        blank, label = _run_tile(
+        in_blanks, in_labels = _run_tile(
             scores, row, steps, steps, steps, LANES, stride_t, stride_v, vocabulary, blank_token,
-            frames, labels, start, chunks, start, LANES, False, True,
+            frames, labels, start, chunks, start, LANES, RUN, False, True,
         )  # fmt: skip
-        bad |= _is_poisoned(blank, label)
+        bad |= _is_poisoned(in_blanks + in_labels)
     tl.debug_barrier()
     if (start <= frames) & ~bad:
         state = _walk_back(steps, reach * LANES, leftmost * LANES, states, state, start, chunks, frames)

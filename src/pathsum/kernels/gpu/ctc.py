@@ -1,16 +1,19 @@
 """CTC on the GPU: scratch, launch shapes, and the order of the stages."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from torch import Tensor
 
-from pathsum.kernels.buffers import CtcState, gradient_like
+from pathsum.kernels.buffers import gradient_like
+from pathsum.kernels.ctc_problem import Ctc
 from pathsum.kernels.gpu.ctc_lattice import occupancy_kernel, recursion_kernel
 from pathsum.kernels.gpu.ctc_rows import columns_kernel, gradient_kernel, weights_kernel
 from pathsum.kernels.gpu.launch import ceil_div, power_of_two, row_alignment
 
 CHUNK = 8
 RANKED = 32
+WARP, HALO = 32, 4
 MOST_LANES = 1024
 MOST_WARPS = 16
 WINDOWS = (64, 128)
@@ -35,60 +38,57 @@ def row_tile(vocabulary: int) -> RowTile:
     return RowTile(1, 2048, 128, 4) if vocabulary <= 6144 else RowTile(1, 8192, 256, 8)
 
 
-def prepare(
-    scores: Tensor, targets: Tensor, frames: Tensor, labels: Tensor, state: CtcState, blank: int, mean: bool, keep: bool
-) -> None:
-    """Fill the state's sizes, tokens, order and scales, for B×T×V scores."""
-    batch, max_frames, vocabulary = scores.shape
-    width = targets.shape[1]
+def recursion_shape(columns: int) -> tuple[int, int, int, int]:
+    """A program's lanes, a group's lanes, its halo, and the warps. Past MOST_WARPS, barriers cost less than halos."""
+    groups = power_of_two(ceil_div(columns - HALO, WARP - HALO), 2, 2 * MOST_WARPS)
+    if groups <= MOST_WARPS:
+        return groups * WARP, WARP, HALO, groups
+    return MOST_LANES, MOST_LANES, 0, power_of_two(MOST_LANES // 32, 1, 16)
+
+
+def forward(
+    scores: Tensor, targets: Tensor, frames: Tensor, labels: Tensor, state: Tensor, problem: Ctc,
+    check: Callable[[Tensor], None] | None,
+) -> Tensor:  # fmt: skip
+    """Fill the state, and return the reduced loss. `check` gets the scales before the heavy stages."""
+    batch, max_frames, vocabulary, columns, blank, from_logits, _, reduction, zero_infinity, keep = problem
+    sizes = batch, problem.places()[3], max_frames, columns
     columns_kernel(
-        batch * ceil_div(width + 1, RANKED), 4, targets, frames, labels, *state[:4],
-        batch, max_frames, width, vocabulary, blank, int(mean), int(keep), RANKED,
+        batch * ceil_div(columns, RANKED), 4, targets, frames, labels, state,
+        *sizes, vocabulary, blank, int(reduction == "mean"), int(keep), RANKED,
     )  # fmt: skip
-
-
-def forward(scores: Tensor, state: CtcState, from_logits: bool, zero_infinity: bool, keep: bool) -> Tensor:
-    """Fill the rest of a prepared state; return each utterance's loss times its share of the reduction."""
-    batch, max_frames, vocabulary = scores.shape
-    sizes, tokens, _, scales, norms, occupancy, masses = state
-    columns = tokens.shape[1]
-    weights = scales.new_empty((batch, max_frames, columns))
-    tile = row_tile(vocabulary if from_logits else 0)
+    lanes, group, halo, warps = recursion_shape(columns)
+    strips, summed = columns > lanes, reduction != "none"
+    room = 3 + (max_frames + keep * 8 * (max_frames // CHUNK + 1)) * columns + strips * 4 * (max_frames + CHUNK)
+    scratch, loss = state.new_empty(batch * room), state.new_empty(() if summed else batch)
+    if check:
+        check(state[:batch])
+    rows, block, picks, row_warps = row_tile(vocabulary if from_logits else 0)
     weights_kernel(
-        batch * ceil_div(max_frames, tile.rows), tile.warps, scores, sizes, tokens, norms, weights,
-        *scores.stride(), max_frames, columns, vocabulary,
-        from_logits, row_alignment(vocabulary, scores) if from_logits else 0, tile.rows, tile.block, tile.picks,
+        batch * ceil_div(max_frames, rows), row_warps, scores, state, scratch, *problem.in_order(scores.stride()),
+        *sizes, room, vocabulary, from_logits, row_alignment(vocabulary, scores) if from_logits else 0,
+        rows, block, picks,
     )  # fmt: skip
-
-    lanes = power_of_two(columns, min(64, MOST_LANES), MOST_LANES)
-    strips = columns > lanes
-    programs = 2 * batch if keep else batch
-    checkpoints = scales.new_empty((programs, max_frames // CHUNK + 1, 4, columns)) if keep else weights
-    edges = scales.new_empty((programs, max_frames + CHUNK, 2)) if strips else weights
-    totals, losses = scales.new_empty((batch, 2)), scales.new_empty((batch,))
     recursion_kernel(
-        programs, power_of_two(lanes // 32, 1, MOST_WARPS),
-        weights, sizes, tokens, scales, checkpoints, edges, totals, losses,
-        batch, max_frames, columns, int(keep), int(zero_infinity), lanes, CHUNK, strips,
+        2 * batch if keep else batch, warps, state, scratch, loss,
+        *sizes, room, int(keep), int(zero_infinity), int(summed), lanes, group, halo, CHUNK, strips,
     )  # fmt: skip
     if keep:
         window = WINDOWS[columns > 256]
-        occupancy_kernel(
-            batch * ceil_div(max_frames, CHUNK), window // 32,
-            weights, sizes, tokens, scales, checkpoints, totals, occupancy, masses, max_frames, columns, window, CHUNK,
-        )  # fmt: skip
-    return losses
+        occupancy_kernel(batch * ceil_div(max_frames, CHUNK), window // 32, state, scratch, *sizes, room, window, CHUNK)
+    return loss if batch else loss.zero_()
 
 
-def gradient(scores: Tensor, incoming: Tensor, state: CtcState, softmax: bool) -> Tensor:
-    """incoming[b] × scales[b] × (softmax − occupancy), or without the softmax, shaped like the scores."""
-    batch, max_frames, vocabulary = scores.shape
+def gradient(scores: Tensor, incoming: Tensor, state: Tensor, problem: Ctc) -> Tensor:
+    """incoming × scale × (softmax − occupancy), shaped like the scores. Only logits have the softmax."""
+    batch, max_frames, vocabulary, columns, _, softmax = problem[:6]
     result = gradient_like(scores)
-    tile = row_tile(vocabulary)
+    rows, block, picks, warps = row_tile(vocabulary)
     gradient_kernel(
-        batch * ceil_div(max_frames, tile.rows), tile.warps, scores, result, incoming, *state,
-        *scores.stride(), *result.stride()[:2], incoming.stride(0), max_frames, state.tokens.shape[1], vocabulary,
+        batch * ceil_div(max_frames, rows), warps, scores, result, incoming, state,
+        *problem.in_order(scores.stride()), *problem.in_order(result.stride())[:2], sum(incoming.stride()),
+        batch, problem.places()[3], max_frames, columns, vocabulary,
         softmax, row_alignment(vocabulary, scores, result) if softmax else row_alignment(vocabulary, result),
-        tile.rows, tile.block, tile.picks,
+        rows, block, picks,
     )  # fmt: skip
     return result

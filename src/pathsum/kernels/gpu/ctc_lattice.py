@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 
 from pathsum.kernels.gpu import scaled
+from pathsum.kernels.gpu.ctc_places import counter_of, record_of, scratch_of
 from pathsum.kernels.gpu.launch import Kernel
 from pathsum.kernels.gpu.scaled import ZERO, Scaled
 
@@ -41,41 +42,71 @@ def _arrive(blank: "Scaled", label: "Scaled", before: "Scaled", may_skip: tl.ten
 
 
 @triton.jit
-def _checkpoint(
-    checkpoints: tl.tensor, b: tl.tensor, backward: tl.tensor, chunk: tl.tensor,
-    max_frames: tl.tensor, columns: tl.tensor, CHUNK: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
+def _checkpoint(checkpoints: tl.tensor, backward: tl.tensor, chunk: tl.tensor, columns: tl.tensor) -> tl.tensor:
     """Where the states entering a chunk lie: the blanks' two rows, then the labels' two."""
-    return checkpoints + ((2 * b + backward) * (max_frames // CHUNK + 1) + chunk) * 4 * columns
+    return checkpoints + (2 * chunk + backward).to(tl.int64) * 4 * columns
+
+
+@triton.jit
+def _lower_neighbours(label: "Scaled", LANES: tl.constexpr, GROUP: tl.constexpr) -> "Scaled":
+    """Within each GROUP lanes, whose first gets zero. A group of one warp needs no barrier for it."""
+    if GROUP == LANES:
+        lane = tl.arange(0, LANES)
+        before = scaled.gather(label, tl.maximum(lane - 1, 0), 0)
+        return before[0], tl.where(lane == 0, ZERO, before[1])
+    else:
+        lane = tl.broadcast_to(tl.arange(0, GROUP)[None, :], [LANES // GROUP, GROUP])
+        before = scaled.gather((label[0].reshape(lane.shape), label[1].reshape(lane.shape)), tl.maximum(lane - 1, 0), 1)
+        return before[0].reshape([LANES]), tl.where(lane == 0, ZERO, before[1]).reshape([LANES])
+
+
+@triton.jit
+def _hand_over(
+    scratch: tl.tensor, room: tl.tensor, counter: tl.tensor, result: tl.tensor, b: tl.tensor, batch: tl.tensor,
+    summed: tl.tensor, LANES: tl.constexpr,
+) -> None:  # fmt: skip
+    """Give out an utterance's loss. For a sum, the program that finishes last adds them all, in a fixed order."""
+    tl.debug_barrier()
+    if summed == 0:
+        tl.store(result + b, tl.load(scratch + b * room))
+    elif tl.atomic_add(counter, 1) == batch - 1:
+        total = tl.zeros([LANES], tl.float64)
+        for first in range(0, batch, LANES):
+            others = first + tl.arange(0, LANES)
+            total += tl.load(scratch + others.to(tl.int64) * room, others < batch, 0.0, volatile=True).to(tl.float64)
+        tl.store(result, tl.sum(total))
 
 
 @Kernel
 def recursion_kernel(
-    weights: tl.tensor, sizes: tl.tensor, tokens: tl.tensor, scales: tl.tensor,
-    checkpoints: tl.tensor, edges: tl.tensor, totals: tl.tensor, losses: tl.tensor,
-    batch: tl.int32, max_frames: tl.int32, columns: tl.int32, keep: tl.int32, zero_infinity: tl.int32,
-    LANES: tl.constexpr, CHUNK: tl.constexpr, STRIPS: tl.constexpr,
+    state: tl.tensor, scratch: tl.tensor, result: tl.tensor,
+    batch: tl.int32, pitch: tl.int64, max_frames: tl.int32, columns: tl.int32, room: tl.int64,
+    keep: tl.int32, zero_infinity: tl.int32, summed: tl.int32,
+    LANES: tl.constexpr, GROUP: tl.constexpr, HALO: tl.constexpr, CHUNK: tl.constexpr, STRIPS: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program owns one utterance in one direction; beta is alpha of the mirrored problem.
 
-    The states stay in registers, weights arrive a chunk ahead, and only one frame a chunk is
-    stored. A target longer than LANES goes strip by strip, `edges` carrying a strip's last label.
+    The states stay in registers, weights arrive a chunk ahead, and only one frame a chunk is stored. With a HALO,
+    each GROUP lanes begin with that many of the group before. Those go wrong one a frame, so groups need to meet only
+    every HALO frames. Without one, a target longer than LANES goes strip by strip, `edges` carrying a strip's last
+    label.
     """
-    REAL: tl.constexpr = weights.dtype.element_ty
+    REAL: tl.constexpr = state.dtype.element_ty
     b = (tl.program_id(0) % batch).to(tl.int64)
     backward = tl.program_id(0) // batch
     step = 1 - 2 * backward
-    frames, labels = tl.load(sizes + 2 * b), tl.load(sizes + 2 * b + 1)
+    sizes, tokens = record_of(state, b, batch, pitch, max_frames, columns)[:2]
+    totals, weights, checkpoints = scratch_of(scratch, b, room, max_frames, columns)
+    edges = totals + room - (2 + 2 * backward) * (max_frames.to(tl.int64) + CHUNK)
+    frames, labels = tl.load(sizes), tl.load(sizes + 1)
     chunks = frames // CHUNK + 1
     start = backward * (chunks * CHUNK - 1)
-    weights += b * max_frames * columns
-    tokens += b * columns
-    edges += tl.program_id(0).to(tl.int64) * 2 * (max_frames + CHUNK)
     lane = tl.arange(0, LANES)
+    is_own = (lane % GROUP >= HALO) | (lane < GROUP)
     total = (tl.zeros([], REAL), tl.zeros([], REAL))
     poisoned = tl.zeros([], tl.int32)
     for first in range(0, labels + 1, LANES):
-        u = first + lane
+        u = first + lane - lane // GROUP * HALO
         place = tl.where(backward == 1, labels - u, u)
         column = place + 1 - backward
         may_skip = tl.load(tokens + column, u < labels, 0) != tl.load(tokens + column - step, (u > 0) & (u < labels), 0)
@@ -85,55 +116,56 @@ def recursion_kernel(
             blank_weights, label_weights = ahead
             next_start = start + (c + 1) * CHUNK * step
             ahead = _load_chunk(weights, next_start, step, frames, columns, column, u < labels, CHUNK)
-            chunk = tl.where(backward == 1, chunks - 1 - c, c)
-            saved = _checkpoint(checkpoints, b, backward, chunk, max_frames, columns, CHUNK)
-            scaled.store(saved + place, columns, blank, (u <= labels) & (keep != 0))
-            scaled.store(saved + 2 * columns + column, columns, label, (u < labels) & (keep != 0))
+            saved = _checkpoint(checkpoints, backward, tl.where(backward == 1, chunks - 1 - c, c), columns)
+            scaled.store(saved + place, columns, blank, is_own & (u <= labels) & (keep != 0))
+            scaled.store(saved + 2 * columns + column, columns, label, is_own & (u < labels) & (keep != 0))
             for i in tl.static_range(CHUNK):
                 if STRIPS:
                     edge = edges + 2 * (c * CHUNK + i)
                     outside = scaled.load(edge, 1, first > 0)
-                before = scaled.gather(label, tl.maximum(lane - 1, 0))
+                before = _lower_neighbours(label, LANES, GROUP)
                 if STRIPS:
                     before = scaled.choose(lane == 0, outside, before)
                     scaled.store(edge + lane * 0, 1, label, lane == LANES - 1)
-                else:
-                    before = (before[0], tl.where(lane == 0, ZERO, before[1]))
                 blank, label = _arrive(blank, label, before, may_skip)
                 blank = scaled.multiply(blank, scaled.from_log2(blank_weights[i]))
                 label = scaled.multiply(label, scaled.from_log2(label_weights[i]))
+                if HALO > 0 and (i + 1) % HALO == 0:
+                    owner = tl.where(is_own, lane, lane - HALO)
+                    blank, label = scaled.gather(blank, owner, 0), scaled.gather(label, owner, 0)
             blank, label = scaled.normalised(blank), scaled.normalised(label)
         # A NaN never leaves the lane that it entered.
         poisoned |= tl.max(((blank[0] != blank[0]) | (label[0] != label[0])).to(tl.int32))
-        total = (tl.sum(tl.where(u == labels, blank[0], 0.0)), tl.sum(tl.where(u == labels, blank[1], 0.0)))
+        is_last = is_own & (u == labels)
+        total = (tl.sum(tl.where(is_last, blank[0], 0.0)), tl.sum(tl.where(is_last, blank[1], 0.0)))
         tl.debug_barrier()
     if backward == 0:
-        scaled.conclude(total, poisoned != 0, 1.0, zero_infinity, losses + b, scales + b, totals + 2 * b)
+        scaled.conclude(total, poisoned != 0, 1.0, zero_infinity, totals, state + b, totals + 1)
+        _hand_over(scratch, room, counter_of(state, batch), result, b, batch, summed, LANES)
 
 
 @Kernel
 def occupancy_kernel(
-    weights: tl.tensor, sizes: tl.tensor, tokens: tl.tensor, scales: tl.tensor,
-    checkpoints: tl.tensor, totals: tl.tensor, occupancy: tl.tensor, masses: tl.tensor,
-    max_frames: tl.int32, columns: tl.int32, LANES: tl.constexpr, CHUNK: tl.constexpr,
+    state: tl.tensor, scratch: tl.tensor,
+    batch: tl.int32, pitch: tl.int64, max_frames: tl.int32, columns: tl.int32, room: tl.int64,
+    LANES: tl.constexpr, CHUNK: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program owns one chunk of one utterance, and replays it from both checkpoints in registers.
 
     That is cheaper than storing alpha and beta, and all chunks run at once. A path moves at most one
     label a frame, so a window of lanes is right but for CHUNK lanes at each end: windows overlap.
     """
-    REAL: tl.constexpr = weights.dtype.element_ty
+    REAL: tl.constexpr = state.dtype.element_ty
     b = (tl.program_id(0) // tl.cdiv(max_frames, CHUNK)).to(tl.int64)
     chunk = tl.program_id(0) % tl.cdiv(max_frames, CHUNK)
     start = chunk * CHUNK
-    frames, labels = tl.load(sizes + 2 * b), tl.load(sizes + 2 * b + 1)
-    if (start < frames) & (tl.load(scales + b) > 0):
-        inverse_total = (tl.load(totals + 2 * b), tl.load(totals + 2 * b + 1))
-        alphas = _checkpoint(checkpoints, b, 0, chunk, max_frames, columns, CHUNK)
-        betas = _checkpoint(checkpoints, b, 1, chunk, max_frames, columns, CHUNK)
-        weights += b * max_frames * columns
-        tokens += b * columns
-        occupancy += (b * max_frames + start) * columns
+    sizes, tokens, _, _, masses, occupancy = record_of(state, b, batch, pitch, max_frames, columns)
+    totals, weights, checkpoints = scratch_of(scratch, b, room, max_frames, columns)
+    frames, labels = tl.load(sizes), tl.load(sizes + 1)
+    if (start < frames) & (tl.load(state + b) > 0):
+        inverse_total = (tl.load(totals + 1), tl.load(totals + 2))
+        alphas, betas = _checkpoint(checkpoints, 0, chunk, columns), _checkpoint(checkpoints, 1, chunk, columns)
+        occupancy += start.to(tl.int64) * columns
         lane, offset = tl.arange(0, LANES), tl.arange(0, CHUNK)
         in_blanks, in_labels = tl.zeros([CHUNK, LANES], REAL), tl.zeros([CHUNK, LANES], REAL)
         for first in range(0, tl.maximum(labels + 1 - 2 * CHUNK, 1), LANES - 2 * CHUNK):
@@ -147,8 +179,7 @@ def occupancy_kernel(
             label_beta = scaled.load(betas + 2 * columns + u + 1, columns, u < labels)
             history: "tuple[tuple[Scaled, ...], ...]" = ()
             for i in tl.static_range(CHUNK):
-                before = scaled.gather(label, tl.maximum(lane - 1, 0))
-                blank, label = _arrive(blank, label, (before[0], tl.where(lane == 0, ZERO, before[1])), may_skip)
+                blank, label = _arrive(blank, label, _lower_neighbours(label, LANES, LANES), may_skip)
                 blank_weight, label_weight = scaled.from_log2(blank_weights[i]), scaled.from_log2(label_weights[i])
                 history = history + ((blank, label, blank_weight, label_weight),)
                 blank, label = scaled.multiply(blank, blank_weight), scaled.multiply(label, label_weight)
@@ -156,7 +187,7 @@ def occupancy_kernel(
                 blank, label, blank_weight, label_weight = history[i]
                 from_blank = scaled.add(blank_beta, label_beta)
                 after = scaled.choose(may_skip, from_blank, blank_beta)
-                after = scaled.gather(after, tl.minimum(lane + 1, LANES - 1))
+                after = scaled.gather(after, tl.minimum(lane + 1, LANES - 1), 0)
                 label_beta = scaled.multiply(scaled.add(label_beta, after), label_weight)
                 blank_beta = scaled.multiply(from_blank, blank_weight)
                 in_label = tl.where(own, scaled.share(label, label_beta, inverse_total), 0.0)
@@ -166,4 +197,4 @@ def occupancy_kernel(
                 in_labels = tl.where((offset == i)[:, None], in_labels + in_label[None, :], in_labels)
         blank_mass = tl.sum(in_blanks, 1)
         tl.store(occupancy + offset * columns, blank_mass, start + offset < frames)
-        tl.store(masses + b * max_frames + start + offset, blank_mass + tl.sum(in_labels, 1), start + offset < frames)
+        tl.store(masses + start + offset, blank_mass + tl.sum(in_labels, 1), start + offset < frames)

@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from pathsum.kernels.gpu.ctc_places import counter_of, record_of, scratch_of
 from pathsum.kernels.gpu.launch import Kernel
 from pathsum.kernels.gpu.rows import LOG2_E, block_of, log2_softmax, normalisers
 from pathsum.kernels.gpu.scaled import ZERO
@@ -16,9 +17,8 @@ def _token_of(row: tl.tensor, column: tl.tensor, labels: tl.tensor, blank: tl.te
 
 @Kernel
 def columns_kernel(
-    targets: tl.tensor, frame_counts: tl.tensor, label_counts: tl.tensor,
-    sizes: tl.tensor, tokens: tl.tensor, order: tl.tensor, scales: tl.tensor,
-    batch: tl.int32, max_frames: tl.int32, width: tl.int32, vocabulary: tl.int32, blank: tl.int32,
+    targets: tl.tensor, frame_counts: tl.tensor, label_counts: tl.tensor, state: tl.tensor,
+    batch: tl.int32, pitch: tl.int64, max_frames: tl.int32, columns: tl.int32, vocabulary: tl.int32, blank: tl.int32,
     mean: tl.int32, keep: tl.int32, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program owns BLOCK columns of one utterance: it checks them and ranks them by token.
@@ -27,18 +27,20 @@ def columns_kernel(
     """
     b = (tl.program_id(0) % batch).to(tl.int64)
     first = tl.program_id(0) // batch * BLOCK
-    row = targets + b * width
+    sizes, tokens, order = record_of(state, b, batch, pitch, max_frames, columns)[:3]
+    row = targets + b * (columns - 1)
     frames, labels, _, bad = inspect_utterance(
-        row, tl.load(frame_counts + b), tl.load(label_counts + b), max_frames, width, vocabulary, blank, 0, 256
+        row, tl.load(frame_counts + b), tl.load(label_counts + b), max_frames, columns - 1, vocabulary, blank, 0, 256
     )
     if first == 0:
-        tl.store(sizes + 2 * b, frames)
-        tl.store(sizes + 2 * b + 1, labels)
+        tl.store(counter_of(state, batch), 0, b == 0)
+        tl.store(sizes, frames)
+        tl.store(sizes + 1, labels)
         divisor = tl.where(mean != 0, tl.maximum(labels, 1).to(tl.float64) * batch, 1.0)
-        tl.store(scales + b, tl.where(bad, float("nan"), 1.0 / divisor))
+        tl.store(state + b, tl.where(bad, float("nan"), 1.0 / divisor))
     column = first + tl.arange(0, BLOCK)
     token = _token_of(row, column, labels, blank)
-    tl.store(tokens + b * (width + 1) + column, token, column <= labels)
+    tl.store(tokens + column, token, column <= labels)
     if (keep != 0) & (first <= labels):
         rank = tl.zeros([BLOCK], tl.int32)
         for start in range(0, labels + 1, 128):
@@ -47,7 +49,7 @@ def columns_kernel(
             earlier = other[None, :] < column[:, None]
             before = (theirs < token[:, None]) | ((theirs == token[:, None]) & earlier)
             rank += tl.sum((before & (other <= labels)[None, :]).to(tl.int32), 1)
-        tl.store(order + b * (width + 1) + rank, column, column <= labels)
+        tl.store(order + rank, column, column <= labels)
 
 
 @triton.jit
@@ -60,34 +62,34 @@ def _own_frames(max_frames: tl.tensor, ROWS: tl.constexpr) -> tuple[tl.tensor, t
 
 @Kernel
 def weights_kernel(
-    scores: tl.tensor, sizes: tl.tensor, tokens: tl.tensor, norms: tl.tensor, weights: tl.tensor,
-    stride_b: tl.int64, stride_t: tl.int64, stride_v: tl.int64,
-    max_frames: tl.int32, columns: tl.int32, vocabulary: tl.int32,
+    scores: tl.tensor, state: tl.tensor, scratch: tl.tensor, stride_b: tl.int64, stride_t: tl.int64, stride_v: tl.int64,
+    batch: tl.int32, pitch: tl.int64, max_frames: tl.int32, columns: tl.int32, room: tl.int64, vocabulary: tl.int32,
     FROM_LOGITS: tl.constexpr, ALIGN: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, PICKS: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program owns ROWS frames of one utterance, and writes each column's weight in base 2.
 
     Logits are read once for their normalisers; the picks that follow find the row in cache.
     """
-    REAL: tl.constexpr = weights.dtype.element_ty
+    REAL: tl.constexpr = state.dtype.element_ty
     b, first_frame, t = _own_frames(max_frames, ROWS)
-    frames, labels = tl.load(sizes + 2 * b), tl.load(sizes + 2 * b + 1)
+    sizes, tokens, _, norms = record_of(state, b, batch, pitch, max_frames, columns)[:4]
+    weights = scratch_of(scratch, b, room, max_frames, columns)[1]
+    frames, labels = tl.load(sizes), tl.load(sizes + 1)
     if first_frame < frames:
         live = t < frames
         starts = scores + b * stride_b + t * stride_t
-        row = b * max_frames + t
         if FROM_LOGITS:
             peak, log_total = normalisers(starts, live, vocabulary, stride_v, REAL, BLOCK, ALIGN)
-            tl.store(norms + 2 * row, peak, live)
-            tl.store(norms + 2 * row + 1, log_total, live)
+            tl.store(norms + 2 * t, peak, live)
+            tl.store(norms + 2 * t + 1, log_total, live)
         for first in range(0, labels + 1, PICKS):
             column = first + tl.arange(0, PICKS)
-            token = tl.load(tokens + b * columns + column, column <= labels, 0)
+            token = tl.load(tokens + column, column <= labels, 0)
             wanted = live[:, None] & (column <= labels)[None, :]
             x = tl.load(starts[:, None] + token[None, :].to(tl.int64) * stride_v, wanted, 0.0)
             weight = log2_softmax(x, peak, log_total) if FROM_LOGITS else x.to(REAL) * LOG2_E
             weight = tl.where(weight < ZERO, ZERO, weight)
-            tl.store(weights + row[:, None] * columns + column[None, :], weight, wanted)
+            tl.store(weights + t[:, None] * columns + column[None, :], weight, wanted)
 
 
 @triton.jit
@@ -99,11 +101,9 @@ def _add_within_token(
 
 @Kernel
 def gradient_kernel(
-    scores: tl.tensor, gradient: tl.tensor, incoming: tl.tensor,
-    sizes: tl.tensor, tokens: tl.tensor, order: tl.tensor, scales: tl.tensor,
-    norms: tl.tensor, occupancy: tl.tensor, masses: tl.tensor,
-    stride_b: tl.int64, stride_t: tl.int64, stride_v: tl.int64, out_b: tl.int64, out_t: tl.int64,
-    incoming_b: tl.int64, max_frames: tl.int32, columns: tl.int32, vocabulary: tl.int32,
+    scores: tl.tensor, gradient: tl.tensor, incoming: tl.tensor, state: tl.tensor,
+    stride_b: tl.int64, stride_t: tl.int64, stride_v: tl.int64, out_b: tl.int64, out_t: tl.int64, incoming_b: tl.int64,
+    batch: tl.int32, pitch: tl.int64, max_frames: tl.int32, columns: tl.int32, vocabulary: tl.int32,
     SOFTMAX: tl.constexpr, ALIGN: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, PICKS: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program owns ROWS frames of one utterance, and writes factor × (softmax − occupancy).
@@ -111,17 +111,17 @@ def gradient_kernel(
     It streams the dense term out, then rewrites the few tokens of the target while the row is in
     cache. Their occupancies are added by a scan over the sorted columns: no atomics, the same bits.
     """
-    REAL: tl.constexpr = occupancy.dtype.element_ty
+    REAL: tl.constexpr = state.dtype.element_ty
     b, first_frame, t = _own_frames(max_frames, ROWS)
-    scale = tl.load(scales + b)
-    frames, labels = tl.where(scale == 0, 0, tl.load(sizes + 2 * b)), tl.load(sizes + 2 * b + 1)
+    sizes, tokens, order, norms, masses, occupancy = record_of(state, b, batch, pitch, max_frames, columns)
+    scale = tl.load(state + b)
+    frames, labels = tl.where(scale == 0, 0, tl.load(sizes)), tl.load(sizes + 1)
     live = t < frames
     factor = tl.where(live, scale * tl.load(incoming + b * incoming_b), 0.0)[:, None]
     starts = scores + b * stride_b + t * stride_t
     outs = gradient + b * out_b + t * out_t
-    row = b * max_frames + t
     if SOFTMAX:
-        peak, log_total = tl.load(norms + 2 * row, live, 0.0), tl.load(norms + 2 * row + 1, live, 0.0)
+        peak, log_total = tl.load(norms + 2 * t, live, 0.0), tl.load(norms + 2 * t + 1, live, 0.0)
     for first in range(0, vocabulary, BLOCK):
         if SOFTMAX:
             pointers, exists = block_of(starts, first, vocabulary, stride_v, BLOCK, ALIGN)
@@ -132,17 +132,17 @@ def gradient_kernel(
         tl.store(places, dense * factor, (t < max_frames)[:, None] & exists)
     if first_frame < frames:
         tl.debug_barrier()
-        whole = tl.maximum(tl.load(masses + row, live, 1.0), 2.0**-100)[:, None]
+        whole = tl.maximum(tl.load(masses + t, live, 1.0), 2.0**-100)[:, None]
         carry = tl.zeros([ROWS], REAL)
         for first in range(0, labels + 1, PICKS):
             lane = tl.arange(0, PICKS)
             rank = first + lane
-            column = tl.load(order + b * columns + rank, rank <= labels, 0)
-            token = tl.load(tokens + b * columns + column, rank <= labels, -1)
-            following = tl.load(order + b * columns + rank + 1, rank < labels, 0)
-            last = token != tl.load(tokens + b * columns + following, rank < labels, -1)
+            column = tl.load(order + rank, rank <= labels, 0)
+            token = tl.load(tokens + column, rank <= labels, -1)
+            following = tl.load(order + rank + 1, rank < labels, 0)
+            last = token != tl.load(tokens + following, rank < labels, -1)
             wanted = live[:, None] & (rank <= labels)[None, :]
-            mass = tl.load(occupancy + row[:, None] * columns + column[None, :], wanted, 0.0)
+            mass = tl.load(occupancy + t[:, None] * columns + column[None, :], wanted, 0.0)
             mass += tl.where((lane == 0)[None, :], carry[:, None], 0.0)
             mass, _ = tl.associative_scan((mass, tl.broadcast_to(token[None, :], [ROWS, PICKS])), 1, _add_within_token)
             carry = tl.sum(tl.where(((lane == PICKS - 1) & ~last)[None, :], mass, 0.0), 1)

@@ -58,14 +58,14 @@ def normalised(a: "Scaled") -> "Scaled":
 
 
 @triton.jit
-def gather(a: "Scaled", lanes: tl.tensor) -> "Scaled":
+def gather(a: "Scaled", lanes: tl.tensor, AXIS: tl.constexpr) -> "Scaled":
     """Read other lanes. A float32 pair travels as one word, which halves the barriers."""
     if a[0].dtype == tl.float64:
-        return tl.gather(a[0], lanes, 0), tl.gather(a[1], lanes, 0)
+        return tl.gather(a[0], lanes, AXIS), tl.gather(a[1], lanes, AXIS)
     else:
         low = a[0].to(tl.uint32, bitcast=True).to(tl.uint64)
         high = a[1].to(tl.uint32, bitcast=True).to(tl.uint64)
-        word = tl.gather(high << 32 | low, lanes, 0)
+        word = tl.gather(high << 32 | low, lanes, AXIS)
         return (
             word.to(tl.uint32).to(tl.float32, bitcast=True),
             (word >> 32).to(tl.uint32).to(tl.float32, bitcast=True),

@@ -16,6 +16,7 @@ from pathsum.kernels.gpu.keys import lowest
 RANKED = tl.constexpr(selecting.RANKED)
 FEW = tl.constexpr(64)
 RUN = tl.constexpr(4)
+PREFILTER = tl.constexpr(True)
 
 
 class Plan(NamedTuple):
@@ -32,23 +33,45 @@ class Plan(NamedTuple):
 
 
 @triton.jit
+def _middle(low: tl.tensor, high: tl.tensor) -> tl.tensor:
+    return (low >> 1) + (high >> 1) + ((low | high) & 1)
+
+
+@triton.jit
+def _narrowed(
+    low: tl.tensor, high: tl.tensor, above: tl.tensor, middle: tl.tensor, found: tl.tensor, k: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The bounds once `found` keys are known to reach `middle`, and how many lie above the upper one."""
+    high = tl.where(found > k, high, tl.where(found < k, middle - 1, middle))
+    return tl.where(found >= k, middle, low), high, tl.where(found < k, found, above)
+
+
+@triton.jit
 def _threshold(keys: tl.tensor, count: tl.tensor, k: tl.tensor, BLOCK: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """Bisect for a key that k reach. Return it, and how many that equal it may be taken."""
     lane = tl.arange(0, BLOCK)
     some = tl.load(keys)
-    lows, highs = tl.zeros([BLOCK], some.dtype) + some, tl.zeros([BLOCK], some.dtype) + some
+    lows, highs = tl.zeros([BLOCK], some.dtype) + some, tl.zeros([BLOCK], some.dtype) + lowest(some.dtype)
     for first in range(0, count, BLOCK):
         key = tl.load(keys + first + lane, first + lane < count, some)
-        lows, highs = tl.minimum(lows, key), tl.maximum(highs, key)
-    low, high, above = tl.min(lows), tl.max(highs), k * 0
+        lows, highs = tl.minimum(lows, key), tl.where(first + lane < count, tl.maximum(highs, key), highs)
+    low, top, above = tl.min(lows), tl.max(highs), k * 0
+    high = top
+    if PREFILTER:
+        if (k <= BLOCK // 2) | (count <= BLOCK):
+            while low < high:
+                middle = _middle(low, high)
+                low, high, above = _narrowed(low, high, above, middle, tl.sum((highs >= middle).to(tl.int32)), k)
+            if count > BLOCK:
+                high, above = top, k * 0
+    middle = low if PREFILTER else _middle(low, high)
     while low < high:
-        middle = (low >> 1) + (high >> 1) + ((low | high) & 1)
         counts = tl.zeros([BLOCK], tl.int32)
         for first in range(0, count, BLOCK):
-            counts += (tl.load(keys + first + lane, first + lane < count, lowest(some.dtype)) >= middle).to(tl.int32)
-        found = tl.sum(counts)
-        low, above = tl.where(found >= k, middle, low), tl.where(found < k, found, above)
-        high = tl.where(found > k, high, tl.where(found < k, middle - 1, middle))
+            live = first + lane < count
+            counts += (live & (tl.load(keys + first + lane, live) >= middle)).to(tl.int32)
+        low, high, above = _narrowed(low, high, above, middle, tl.sum(counts), k)
+        middle = _middle(low, high)
     return low, k - above
 
 

@@ -5,12 +5,13 @@ from torch import Tensor
 
 from pathsum.kernels.gpu.launch import ceil_div, row_alignment
 from pathsum.kernels.gpu.selection import Plan
-from pathsum.kernels.gpu.topk_rows import maxima_kernel, select_kernel, short_kernel, tournament_kernel
+from pathsum.kernels.gpu.topk_rows import maxima_kernel, overlapped_kernel, select_kernel, short_kernel, tournament_kernel
 from pathsum.kernels.selecting import RANKED, key_dtype
 
 SHORT = 128
 TOURNAMENT = 4096
 TOURNAMENT_K = 64
+OVERLAPPED_BLOCK = 512
 MAXIMA_TILE = (8192, 4)
 """The elements of a program that finds groups' maxima, and its warps."""
 
@@ -40,21 +41,26 @@ def sorting_pays(plan: Plan, rows: int) -> bool:
     return (plan.groups + (plan.k << plan.shift)) * (24 - rows) > 2**23
 
 
+def overlap_pays(plan: Plan, rows: int) -> bool:
+    return rows >= 128 and max(plan.groups, plan.k << plan.shift) <= 8192
+
+
 def full_alignment(count: int, x: Tensor) -> int:
     """`row_alignment` without the steps between 1 and 16 bytes, which would each compile."""
     align = row_alignment(count, x)
     return align if align * x.element_size() == 16 else min(align, 1)
 
 
+def _reading(x: Tensor, shift: int, largest: bool) -> tuple[int, tuple[int, ...]]:
+    """The programs that share a row, and their constants."""
+    count, group = x.shape[1], 1 << shift
+    groups, align = min(MAXIMA_TILE[0] >> shift, 1024), full_alignment(count, x) if shift else 1
+    return ceil_div(count, groups << shift), (int(largest), groups, group, slice_width(group, align), align)
+
+
 def _maxima(x: Tensor, scratch: Tensor, shift: int, largest: bool) -> None:
-    rows, count = x.shape
-    (elements, warps), group = MAXIMA_TILE, 1 << shift
-    groups, align = min(elements >> shift, 1024), full_alignment(count, x) if shift else 1
-    parts = ceil_div(count, groups << shift)
-    maxima_kernel(
-        rows * parts, warps, x, scratch, x.stride(0), scratch.stride(0), count, parts,
-        int(largest), groups, group, slice_width(group, align), align,
-    )  # fmt: skip
+    (rows, count), (parts, constants) = x.shape, _reading(x, shift, largest)
+    maxima_kernel(rows * parts, MAXIMA_TILE[1], x, scratch, x.stride(0), scratch.stride(0), count, parts, *constants)
 
 
 def _keys(x: Tensor, shift: int, largest: bool) -> Tensor:
@@ -96,7 +102,15 @@ def topk(x: Tensor, values: Tensor, indices: Tensor, largest: bool) -> Tensor | 
         torch.gather(x, 1, indices.copy_(_by_sorting(x, k, shift, largest)), out=values)
         return None
     scratch = x.new_empty((rows, plan.scratch), dtype=key_dtype(x))
-    _maxima(x, scratch, shift, largest)
-    block, warps = select_tile(plan, rows, 4)
-    select_kernel(rows, warps, x, scratch, values, indices, x.stride(0), plan.scratch, count, *plan, largest - 1, block)
+    pointers, sizes = (x, scratch, values, indices), (x.stride(0), plan.scratch, count)
+    if overlap_pays(plan, rows):
+        parts, constants = _reading(x, shift, largest)
+        overlapped_kernel(
+            rows * parts, MAXIMA_TILE[1], *pointers, x.new_zeros(rows, dtype=torch.int32),
+            *sizes, parts, *plan, largest - 1, *constants, OVERLAPPED_BLOCK,
+        )  # fmt: skip
+    else:
+        _maxima(x, scratch, shift, largest)
+        block, warps = select_tile(plan, rows, 4)
+        select_kernel(rows, warps, *pointers, *sizes, *plan, largest - 1, block)
     return scratch[:, :k] if k > RANKED else None

@@ -64,16 +64,23 @@ def tournament_kernel(
             starts = tl.where((starts == start) & (tl.max(left.to(tl.int32)) == 0), NOWHERE, starts)
 
 
+@triton.jit
+def _find_maxima(
+    x: tl.tensor, scratch: tl.tensor, count: tl.tensor, part: tl.tensor,
+    LARGEST: tl.constexpr, GROUPS: tl.constexpr, GROUP: tl.constexpr, WIDTH: tl.constexpr, ALIGN: tl.constexpr,
+) -> None:  # fmt: skip
+    groups = part * GROUPS + tl.arange(0, GROUPS)
+    tl.store(scratch + groups, best_keys(x, groups, count, LARGEST, GROUP, WIDTH, ALIGN), groups * GROUP < count)
+
+
 @Kernel
 def maxima_kernel(
     x: tl.tensor, scratch: tl.tensor, stride: tl.int64, pitch: tl.int64, count: tl.int32, parts: tl.int32,
     LARGEST: tl.constexpr, GROUPS: tl.constexpr, GROUP: tl.constexpr, WIDTH: tl.constexpr, ALIGN: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program finds the best key in each of GROUPS groups of one row. This is the one full read."""
-    row = (tl.program_id(0) // parts).to(tl.int64)
-    groups = tl.program_id(0) % parts * GROUPS + tl.arange(0, GROUPS)
-    keys = best_keys(x + row * stride, groups, count, LARGEST, GROUP, WIDTH, ALIGN)
-    tl.store(scratch + row * pitch + groups, keys, groups * GROUP < count)
+    row, part = (tl.program_id(0) // parts).to(tl.int64), tl.program_id(0) % parts
+    _find_maxima(x + row * stride, scratch + row * pitch, count, part, LARGEST, GROUPS, GROUP, WIDTH, ALIGN)
 
 
 @triton.jit
@@ -83,6 +90,19 @@ def _keys_at(source: "tuple[Any, ...]", places: tl.tensor, live: tl.tensor) -> t
     return to_keys(tl.load(row + places, exists, 0)) ^ flip, exists
 
 
+@triton.jit
+def _select_row(
+    x: tl.tensor, scratch: tl.tensor, values: tl.tensor, indices: tl.tensor,
+    count: tl.tensor, groups: tl.tensor, shift: tl.tensor, k: tl.tensor, flip: tl.tensor, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    winners = select(_keys_at, (x, count, flip), scratch, groups, shift, k, BLOCK)
+    for first in range(0, k, BLOCK // 4):
+        i = first + tl.arange(0, BLOCK // 4)
+        place = tl.load(winners + i, i < k, 0)
+        tl.store(indices + i, place, i < k)
+        tl.store(values + i, tl.load(x + place, i < k), i < k)
+
+
 @Kernel
 def select_kernel(
     x: tl.tensor, scratch: tl.tensor, values: tl.tensor, indices: tl.tensor, stride: tl.int64, pitch: tl.int64,
@@ -90,10 +110,22 @@ def select_kernel(
 ) -> None:  # fmt: skip
     """A program owns one row, whose groups' best keys are known."""
     row = tl.program_id(0).to(tl.int64)
-    x += row * stride
-    winners = select(_keys_at, (x, count, flip), scratch + row * pitch, groups, shift, k, BLOCK)
-    for first in range(0, k, BLOCK // 4):
-        i = first + tl.arange(0, BLOCK // 4)
-        place = tl.load(winners + i, i < k, 0)
-        tl.store(indices + row * k + i, place, i < k)
-        tl.store(values + row * k + i, tl.load(x + place, i < k), i < k)
+    x, scratch = x + row * stride, scratch + row * pitch
+    _select_row(x, scratch, values + row * k, indices + row * k, count, groups, shift, k, flip, BLOCK)
+
+
+@Kernel
+def overlapped_kernel(
+    x: tl.tensor, scratch: tl.tensor, values: tl.tensor, indices: tl.tensor, finished: tl.tensor,
+    stride: tl.int64, pitch: tl.int64, count: tl.int32, parts: tl.int32,
+    groups: tl.int32, shift: tl.int32, k: tl.int32, flip: tl.int32,
+    LARGEST: tl.constexpr, GROUPS: tl.constexpr, GROUP: tl.constexpr, WIDTH: tl.constexpr, ALIGN: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    """Both kernels in one: the last program to finish its part of a row selects, while later rows are being read."""
+    row, part = (tl.program_id(0) // parts).to(tl.int64), tl.program_id(0) % parts
+    x, scratch = x + row * stride, scratch + row * pitch
+    _find_maxima(x, scratch, count, part, LARGEST, GROUPS, GROUP, WIDTH, ALIGN)
+    tl.debug_barrier()
+    if tl.atomic_add(finished + row, 1) == parts - 1:
+        _select_row(x, scratch, values + row * k, indices + row * k, count, groups, shift, k, flip, BLOCK)

@@ -136,7 +136,7 @@ def recursion_kernel(
             for i in tl.static_range(CHUNK):
                 if STRIPS:
                     outside = scaled.load(edges + 2 * (n + i), 1, (first > 0) & (n + i <= frames))
-                moved = scaled.gather(move[0], tl.maximum(lane - 1, 0))
+                moved = scaled.gather(move[0], tl.maximum(lane - 1, 0), 0)
                 if STRIPS:
                     moved = scaled.choose(lane == 0, outside, moved)
                     due = n + i - 1 - lane
