@@ -84,7 +84,7 @@ def joiner_calls():
 def search_calls():
     for dtype, columns, largest in [(torch.float32, 20, True), (torch.int8, 1000, False), (torch.bfloat16, 9001, True)]:
         pathsum.topk(torch.zeros(2, columns, dtype=dtype), 8, largest=largest)
-    pathsum.topk(torch.zeros(256, 9000), 8)
+    pathsum.topk(torch.empty(4096, 9000), 8)
     for dtype, bias in [(torch.float16, None), (torch.float64, torch.zeros(5000))]:
         pathsum.beam_step(torch.zeros(2, 4, 5000, dtype=dtype), torch.zeros(2, 4), 8, bias=bias)
 
@@ -99,6 +99,7 @@ def decoding_calls():
 
 
 def main(name):
+    torch.version.hip = "7" if TARGETS[name].backend == "hip" else None
     modules = [importlib.import_module(found.name) for found in pkgutil.iter_modules(gpu.__path__, gpu.__name__ + ".")]
     waiting = {value for module in modules for value in vars(module).values() if isinstance(value, Kernel)}
 

@@ -162,7 +162,7 @@ def test_full_sizes(native, frames, labels, vocabulary):
     check(batch_of([frames, frames * 2 // 3], [labels, labels // 2], vocabulary), native)
 
 
-@pytest.mark.parametrize("labels", [59, 60, 111, 112, 115, 116, 227, 228, 240, 451, 452, 1023, 1024, 2048])
+@pytest.mark.parametrize("labels", [59, 60, 63, 111, 112, 115, 116, 227, 228, 240, 451, 452, 1023, 1024, 2048])
 def test_lengths_at_the_edges_of_tiles(native, labels):
     check(batch_of([labels * 5 // 4, labels * 3 // 2], [labels, labels - 1], 30), native)
 

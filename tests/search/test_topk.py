@@ -67,6 +67,14 @@ def test_every_integer_type(device, dtype, largest):
         check(x.to(device), k, largest=largest)
 
 
+@pytest.mark.parametrize(("count", "k", "largest"), [(17_001, 5, True), (4201, 70, False)])
+def test_selecting_while_other_rows_are_read(device, monkeypatch, count, k, largest):
+    if kernels.backend(device) == "cpu":
+        pytest.skip("only the GPU overlaps")
+    monkeypatch.setattr(kernels.load("topk", device), "overlap_pays", lambda *_: True)
+    check(awkward_rows(count, torch.float32)[:6].to(device), k, largest=largest)
+
+
 @pytest.mark.parametrize("largest", [True, False])
 @pytest.mark.parametrize(("count", "k"), [(300, 70), (4201, 30), (4201, 5)])
 def test_selecting_by_sorting(device, monkeypatch, count, k, largest):
@@ -163,9 +171,9 @@ def test_compiles_and_passes_opcheck(native):
         x = torch.randn(shape, device=native, requires_grad=True)
         results = fast(x, 3, 1), torch.topk(x, 3, 1)
         assert_close(*[(*result, torch.autograd.grad(result[0].square().sum(), x)) for result in results])
-    assert set(torch.library.opcheck(module._select.traced, (x[0].detach().requires_grad_(), 2, True, True)).values()) == {
-        "SUCCESS"
-    }
+    assert set(
+        torch.library.opcheck(module._select.traced, (x[0].detach().requires_grad_(), 2, True, True)).values()
+    ) == {"SUCCESS"}
 
 
 @pytest.mark.parametrize("k", [8, 500])

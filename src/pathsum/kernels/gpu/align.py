@@ -13,7 +13,7 @@ MOST_LANES = 1024
 """A target shorter than this is one tile."""
 TILE_LANES = 256
 TILE_FRAMES = 512
-RUN = 4
+RUN = 2
 WALKED_ROWS = 16
 """Tile rows whose steps are held at a time."""
 BOUNDARY_BYTES = 640 << 20

@@ -26,39 +26,42 @@ Run = tuple[tl.tensor, ...]
 @triton.jit
 def _load_chunk(
     blanks: tl.tensor, picks: "Run", edge: tl.tensor, start: tl.tensor, frames: tl.tensor,
-    stride_t: tl.tensor, is_label: "Run", has_edge: tl.tensor, TILED: tl.constexpr,
+    stride_t: tl.tensor, TILED: tl.constexpr,
 ) -> "tuple[Chunk, Chunk, Chunk]":  # fmt: skip
-    """The blank's scores, the labels' scores frame by frame, and the offers."""
+    """The blank's scores, the labels' scores frame by frame, and the offers.
+
+    A mask would cost more than the load, so a frame past the end reads the last one.
+    """
     blank_scores: "Chunk" = ()
     label_scores: "Chunk" = ()
     offers: "Chunk" = ()
-    offset = start.to(tl.int64) * stride_t
     for i in tl.static_range(CHUNK):
-        blank_scores = blank_scores + (tl.load(blanks + offset, start + i < frames, 0.0),)
+        offset = tl.minimum(start + i, frames - 1).to(tl.int64) * stride_t
+        blank_scores = blank_scores + (tl.load(blanks + offset),)
         for j in tl.static_range(len(picks)):
-            label_scores = label_scores + (tl.load(picks[j] + offset, is_label[j] & (start + i < frames), -INF),)
+            label_scores = label_scores + (tl.load(picks[j] + offset),)
         if TILED:
-            offers = offers + (tl.load(edge + i, has_edge, -INF),)
-        offset += stride_t
+            offers = offers + (tl.load(edge + i),)
     return blank_scores, label_scores, offers
 
 
 @triton.jit
 def _advance(
     blanks: "Run", labels: "Run", steps: "Run", before: tl.tensor, may_skip: "Run",
-    blank_score: tl.tensor, label_scores: "Chunk", FRAME: tl.constexpr,
+    blank_score: tl.tensor, label_scores: "Chunk", is_real: tl.tensor, FRAME: tl.constexpr,
 ) -> "tuple[Run, Run, Run]":  # fmt: skip
     """One frame of a chunk. On a tie the path comes from the earlier state, so one of score −inf is valid too."""
     next_blanks: "Run" = ()
     next_labels: "Run" = ()
     next_steps: "Run" = ()
+    blank_score = tl.where(is_real, blank_score, 0.0).to(tl.float64)
     for j in tl.static_range(len(labels)):
         leaves = before >= blanks[j]
         skips = leaves & may_skip[j]
         best = tl.where(skips, before, blanks[j])
         enters = best >= labels[j]
-        label_score = label_scores[FRAME * len(labels) + j].to(tl.float64)
-        next_blanks = next_blanks + (tl.where(leaves, before, blanks[j]) + blank_score.to(tl.float64),)
+        label_score = tl.where(is_real, label_scores[FRAME * len(labels) + j], -INF).to(tl.float64)
+        next_blanks = next_blanks + (tl.where(leaves, before, blanks[j]) + blank_score,)
         next_labels = next_labels + (tl.where(enters, best, labels[j]) + label_score,)
         step = leaves.to(tl.int32) | tl.where(enters, tl.where(skips, 8, 4), 0)
         next_steps = next_steps + (step if FRAME == 0 else steps[j] | step << 4 * FRAME,)
@@ -75,11 +78,11 @@ def _run_tile(
 ) -> "tuple[Run, Run]":  # fmt: skip
     """Advance a strip by some chunks. `out` takes each state's steps if RECORD, else the edge.
 
-    A thread holds RUN neighbouring lanes, and only the last of them is exchanged.
+    A thread holds RUN neighbouring lanes, and only the last of them is exchanged. There must be a frame. A lane past
+    the target reads the blank's scores: no path leads back from it.
     """
     thread = tl.arange(0, LANES // RUN)
     may_skip: "Run" = ()
-    is_label: "Run" = ()
     picks: "Run" = ()
     blanks: "Run" = ()
     labels: "Run" = ()
@@ -88,7 +91,7 @@ def _run_tile(
         u = first + lane
         token = tl.load(row + u, u < count, -1)
         may_skip = may_skip + ((u > 0) & (token != tl.load(row + u - 1, (u > 0) & (u < count), -1)),)
-        is_label = is_label + ((token >= 0) & (token < vocabulary),)
+        token = tl.where((token >= 0) & (token < vocabulary), token, blank_token)
         picks = picks + (scores + token.to(tl.int64) * stride_v,)
         blank = tl.where(u == 0, 0.0, -INF).to(tl.float64)
         label = tl.full([LANES // RUN], -INF, tl.float64)
@@ -97,19 +100,28 @@ def _run_tile(
             label = tl.load(entering + (RUN + j) * (LANES // RUN) + thread, start > 0, -INF)
         blanks, labels = blanks + (blank,), labels + (label,)
     on_blank = scores + blank_token.to(tl.int64) * stride_v
-    ahead = _load_chunk(on_blank, picks, edge, start, frames, stride_t, is_label, first > 0, TILED)
+    ahead = _load_chunk(on_blank, picks, edge, start, frames, stride_t, TILED)
     for c in range(chunks):
         blank_scores, label_scores, offers = ahead
         later = (c + 1) * CHUNK
-        has_edge = (first > 0) & (c + 1 < chunks)
-        ahead = _load_chunk(on_blank, picks, edge + later, start + later, frames, stride_t, is_label, has_edge, TILED)
+        ahead = _load_chunk(on_blank, picks, edge + later, start + later, frames, stride_t, TILED)
         steps = labels
         for i in tl.static_range(CHUNK):
             if not RECORD:
                 tl.store(out + c * CHUNK + i + thread * 0, labels[RUN - 1], thread == LANES // RUN - 1)
             before = tl.gather(labels[RUN - 1], tl.maximum(thread - 1, 0), 0)
-            before = tl.where(thread == 0, offers[i] if TILED else -INF, before)
-            blanks, labels, steps = _advance(blanks, labels, steps, before, may_skip, blank_scores[i], label_scores, i)
+            before = tl.where(thread == 0, tl.where(first > 0, offers[i], -INF) if TILED else -INF, before)
+            blanks, labels, steps = _advance(
+                blanks,
+                labels,
+                steps,
+                before,
+                may_skip,
+                blank_scores[i],
+                label_scores,
+                start + c * CHUNK + i < frames,
+                i,
+            )
         if RECORD:
             for j in tl.static_range(RUN):
                 tl.store(out + tl.cast(c, tl.int64) * out_stride + thread * RUN + j, steps[j])
@@ -174,7 +186,7 @@ def tile_kernel(
     strip = tl.where(reach > 0, leftmost + across, across)
     first, strips = strip * LANES, width // LANES + 1
     in_cone = (reach == 0) | ((first <= goal // 2) & (first + LANES + end - start >= goal // 2))
-    if (start <= frames) & (first <= labels) & in_cone:
+    if (start <= frames) & (frames > 0) & (first <= labels) & in_cone:
         level = (top + down) % group if RECORD else down
         entering = rows + ((b * slots + tl.cdiv(level, spacing)) * strips + strip) * 2 * LANES
         edge = edges + ((b * group + level % group) * (strips + 1) + strip) * span
@@ -249,13 +261,14 @@ def trace_kernel(
         state, leftmost = _window(cursors + b, frames, labels, end, reach, LANES)
     else:
         state, leftmost = 2 * labels, start
-        in_blanks, in_labels = _run_tile(
-            scores, row, steps, steps, steps, LANES, stride_t, stride_v, vocabulary, blank_token,
-            frames, labels, start, chunks, start, LANES, RUN, False, True,
-        )  # fmt: skip
-        bad |= _is_poisoned(in_blanks + in_labels)
+        if frames > 0:
+            in_blanks, in_labels = _run_tile(
+                scores, row, steps, steps, steps, LANES, stride_t, stride_v, vocabulary, blank_token,
+                frames, labels, start, chunks, start, LANES, RUN, False, True,
+            )  # fmt: skip
+            bad |= _is_poisoned(in_blanks + in_labels)
     tl.debug_barrier()
-    if (start <= frames) & ~bad:
+    if (start <= frames) & (frames > 0) & ~bad:
         state = _walk_back(steps, reach * LANES, leftmost * LANES, states, state, start, chunks, frames)
         if TILED:
             tl.store(cursors + b, state)

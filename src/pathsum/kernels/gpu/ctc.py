@@ -7,11 +7,12 @@ from torch import Tensor
 
 from pathsum.kernels.buffers import gradient_like
 from pathsum.kernels.ctc_problem import Ctc
+from pathsum.kernels.gpu import ctc_places
 from pathsum.kernels.gpu.ctc_lattice import occupancy_kernel, recursion_kernel
 from pathsum.kernels.gpu.ctc_rows import columns_kernel, gradient_kernel, weights_kernel
 from pathsum.kernels.gpu.launch import ceil_div, power_of_two, row_alignment
 
-CHUNK = 8
+CHUNK = ctc_places.CHUNK.value
 RANKED = 32
 WARP, HALO = 32, 4
 MOST_LANES = 1024
@@ -43,7 +44,7 @@ def recursion_shape(columns: int) -> tuple[int, int, int, int]:
     groups = power_of_two(ceil_div(columns - HALO, WARP - HALO), 2, 2 * MOST_WARPS)
     if groups <= MOST_WARPS:
         return groups * WARP, WARP, HALO, groups
-    return MOST_LANES, MOST_LANES, 0, power_of_two(MOST_LANES // 32, 1, 16)
+    return MOST_LANES, MOST_LANES, 0, power_of_two(MOST_LANES // WARP, 1, MOST_WARPS)
 
 
 def forward(
@@ -59,23 +60,24 @@ def forward(
     )  # fmt: skip
     lanes, group, halo, warps = recursion_shape(columns)
     strips, summed = columns > lanes, reduction != "none"
-    room = 3 + (max_frames + keep * 8 * (max_frames // CHUNK + 1)) * columns + strips * 4 * (max_frames + CHUNK)
+    chunks = max_frames // CHUNK + 1
+    room = 3 + chunks * (CHUNK + keep * 8) * columns + strips * 4 * (max_frames + CHUNK)
     scratch, loss = state.new_empty(batch * room), state.new_empty(() if summed else batch)
     if check:
         check(state[:batch])
     rows, block, picks, row_warps = row_tile(vocabulary if from_logits else 0)
     weights_kernel(
-        batch * ceil_div(max_frames, rows), row_warps, scores, state, scratch, *problem.in_order(scores.stride()),
+        batch * ceil_div(chunks * CHUNK, rows), row_warps, scores, state, scratch, *problem.in_order(scores.stride()),
         *sizes, room, vocabulary, from_logits, row_alignment(vocabulary, scores) if from_logits else 0,
         rows, block, picks,
     )  # fmt: skip
     recursion_kernel(
         2 * batch if keep else batch, warps, state, scratch, loss,
-        *sizes, room, int(keep), int(zero_infinity), int(summed), lanes, group, halo, CHUNK, strips,
+        *sizes, room, int(keep), int(zero_infinity), int(summed), lanes, group, halo, strips,
     )  # fmt: skip
     if keep:
         window = WINDOWS[columns > 256]
-        occupancy_kernel(batch * ceil_div(max_frames, CHUNK), window // 32, state, scratch, *sizes, room, window, CHUNK)
+        occupancy_kernel(batch * ceil_div(max_frames, CHUNK), window // 32, state, scratch, *sizes, room, window)
     return loss if batch else loss.zero_()
 
 

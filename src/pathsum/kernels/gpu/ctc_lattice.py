@@ -6,11 +6,13 @@ the blank and 0 for labels: they move every finished path into the last blank an
 no loop has a remainder and the total is one state's value.
 """
 
+import functools
+
 import triton
 import triton.language as tl
 
 from pathsum.kernels.gpu import scaled
-from pathsum.kernels.gpu.ctc_places import counter_of, record_of, scratch_of
+from pathsum.kernels.gpu.ctc_places import CHUNK, counter_of, record_of, scratch_of
 from pathsum.kernels.gpu.launch import Kernel
 from pathsum.kernels.gpu.scaled import ZERO, Scaled
 
@@ -18,20 +20,23 @@ Weights = tuple[tl.tensor, ...]
 
 
 @triton.jit
-def _load_chunk(
-    weights: tl.tensor, first: tl.tensor, step: tl.tensor, frames: tl.tensor,
-    columns: tl.tensor, column: tl.tensor, is_label: tl.tensor, CHUNK: tl.constexpr,
-) -> "tuple[Weights, Weights]":  # fmt: skip
-    """The blank's and the lanes' weights for CHUNK frames, `step` apart."""
-    blanks: "Weights" = ()
-    labels: "Weights" = ()
-    row = weights + first.to(tl.int64) * columns
+def _load_chunk(row: tl.tensor, stride: tl.tensor, column: tl.tensor) -> "Weights":
+    """The blank's and the lanes' weights, by turns, for CHUNK rows.
+
+    A mask would cost more than the load. A lane past the target reads any column: no path leads back from it.
+    """
+    weights: "Weights" = ()
     for i in tl.static_range(CHUNK):
-        real = (first + i * step).to(tl.uint32) < frames.to(tl.uint32)
-        blanks = blanks + (tl.load(row, real, 0.0),)
-        labels = labels + (tl.load(row + column, real & is_label, ZERO),)
-        row += step * columns
-    return blanks, labels
+        weights = weights + (tl.load(row + i * stride), tl.load(row + column + i * stride))
+    return weights
+
+
+@triton.jit
+def _split(weights: "Weights") -> "tuple[Scaled, ...]":
+    parts: "tuple[Scaled, ...]" = ()
+    for i in tl.static_range(len(weights)):
+        parts = parts + (scaled.from_log2(weights[i]),)
+    return parts
 
 
 @triton.jit
@@ -77,12 +82,13 @@ def _hand_over(
         tl.store(result, tl.sum(total))
 
 
-@Kernel
+# Left to itself, the assembler saves registers and delays the loads.
+@functools.partial(Kernel, maxnreg=128)
 def recursion_kernel(
     state: tl.tensor, scratch: tl.tensor, result: tl.tensor,
     batch: tl.int32, pitch: tl.int64, max_frames: tl.int32, columns: tl.int32, room: tl.int64,
     keep: tl.int32, zero_infinity: tl.int32, summed: tl.int32,
-    LANES: tl.constexpr, GROUP: tl.constexpr, HALO: tl.constexpr, CHUNK: tl.constexpr, STRIPS: tl.constexpr,
+    LANES: tl.constexpr, GROUP: tl.constexpr, HALO: tl.constexpr, STRIPS: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program owns one utterance in one direction; beta is alpha of the mirrored problem.
 
@@ -100,7 +106,7 @@ def recursion_kernel(
     edges = totals + room - (2 + 2 * backward) * (max_frames.to(tl.int64) + CHUNK)
     frames, labels = tl.load(sizes), tl.load(sizes + 1)
     chunks = frames // CHUNK + 1
-    start = backward * (chunks * CHUNK - 1)
+    start, stride = backward * (chunks * CHUNK - 1), (step * columns).to(tl.int64)
     lane = tl.arange(0, LANES)
     is_own = (lane % GROUP >= HALO) | (lane < GROUP)
     total = (tl.zeros([], REAL), tl.zeros([], REAL))
@@ -111,14 +117,16 @@ def recursion_kernel(
         column = place + 1 - backward
         may_skip = tl.load(tokens + column, u < labels, 0) != tl.load(tokens + column - step, (u > 0) & (u < labels), 0)
         blank, label = scaled.one_where(u == 0, REAL), scaled.one_where(u < 0, REAL)
-        ahead = _load_chunk(weights, start, step, frames, columns, column, u < labels, CHUNK)
+        row, read = weights + start.to(tl.int64) * columns, tl.where(u < labels, column, 0)
+        saved = _checkpoint(checkpoints, backward, backward * (chunks - 1), columns)
+        ahead = _load_chunk(row, stride, read)
         for c in range(chunks):
-            blank_weights, label_weights = ahead
-            next_start = start + (c + 1) * CHUNK * step
-            ahead = _load_chunk(weights, next_start, step, frames, columns, column, u < labels, CHUNK)
-            saved = _checkpoint(checkpoints, backward, tl.where(backward == 1, chunks - 1 - c, c), columns)
+            now = _split(ahead)
+            row += tl.where(c + 1 < chunks, CHUNK * stride, 0)
+            ahead = _load_chunk(row, stride, read)
             scaled.store(saved + place, columns, blank, is_own & (u <= labels) & (keep != 0))
             scaled.store(saved + 2 * columns + column, columns, label, is_own & (u < labels) & (keep != 0))
+            saved += 8 * stride
             for i in tl.static_range(CHUNK):
                 if STRIPS:
                     edge = edges + 2 * (c * CHUNK + i)
@@ -128,8 +136,7 @@ def recursion_kernel(
                     before = scaled.choose(lane == 0, outside, before)
                     scaled.store(edge + lane * 0, 1, label, lane == LANES - 1)
                 blank, label = _arrive(blank, label, before, may_skip)
-                blank = scaled.multiply(blank, scaled.from_log2(blank_weights[i]))
-                label = scaled.multiply(label, scaled.from_log2(label_weights[i]))
+                blank, label = scaled.multiply(blank, now[2 * i]), scaled.multiply(label, now[2 * i + 1])
                 if HALO > 0 and (i + 1) % HALO == 0:
                     owner = tl.where(is_own, lane, lane - HALO)
                     blank, label = scaled.gather(blank, owner, 0), scaled.gather(label, owner, 0)
@@ -148,7 +155,7 @@ def recursion_kernel(
 def occupancy_kernel(
     state: tl.tensor, scratch: tl.tensor,
     batch: tl.int32, pitch: tl.int64, max_frames: tl.int32, columns: tl.int32, room: tl.int64,
-    LANES: tl.constexpr, CHUNK: tl.constexpr,
+    LANES: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program owns one chunk of one utterance, and replays it from both checkpoints in registers.
 
@@ -165,14 +172,14 @@ def occupancy_kernel(
     if (start < frames) & (tl.load(state + b) > 0):
         inverse_total = (tl.load(totals + 1), tl.load(totals + 2))
         alphas, betas = _checkpoint(checkpoints, 0, chunk, columns), _checkpoint(checkpoints, 1, chunk, columns)
-        occupancy += start.to(tl.int64) * columns
+        weights, occupancy = weights + start.to(tl.int64) * columns, occupancy + start.to(tl.int64) * columns
         lane, offset = tl.arange(0, LANES), tl.arange(0, CHUNK)
         in_blanks, in_labels = tl.zeros([CHUNK, LANES], REAL), tl.zeros([CHUNK, LANES], REAL)
         for first in range(0, tl.maximum(labels + 1 - 2 * CHUNK, 1), LANES - 2 * CHUNK):
             u = first + lane
             own = ((lane >= CHUNK) | (first == 0)) & ((lane < LANES - CHUNK) | (first + LANES > labels))
             may_skip = tl.load(tokens + u + 1, u < labels, 0) != tl.load(tokens + u, u < labels, 0)
-            blank_weights, label_weights = _load_chunk(weights, start, 1, frames, columns, u + 1, u < labels, CHUNK)
+            now = _split(_load_chunk(weights, columns.to(tl.int64), tl.where(u < labels, u + 1, 0)))
             blank = scaled.load(alphas + u, columns, u <= labels)
             label = scaled.load(alphas + 2 * columns + u + 1, columns, u < labels)
             blank_beta = scaled.load(betas + u, columns, u <= labels)
@@ -180,7 +187,7 @@ def occupancy_kernel(
             history: "tuple[tuple[Scaled, ...], ...]" = ()
             for i in tl.static_range(CHUNK):
                 blank, label = _arrive(blank, label, _lower_neighbours(label, LANES, LANES), may_skip)
-                blank_weight, label_weight = scaled.from_log2(blank_weights[i]), scaled.from_log2(label_weights[i])
+                blank_weight, label_weight = now[2 * i], now[2 * i + 1]
                 history = history + ((blank, label, blank_weight, label_weight),)
                 blank, label = scaled.multiply(blank, blank_weight), scaled.multiply(label, label_weight)
             for i in tl.static_range(CHUNK - 1, -1, -1):
@@ -188,6 +195,7 @@ def occupancy_kernel(
                 from_blank = scaled.add(blank_beta, label_beta)
                 after = scaled.choose(may_skip, from_blank, blank_beta)
                 after = scaled.gather(after, tl.minimum(lane + 1, LANES - 1), 0)
+                after = (after[0], tl.where(lane == LANES - 1, ZERO, after[1]))
                 label_beta = scaled.multiply(scaled.add(label_beta, after), label_weight)
                 blank_beta = scaled.multiply(from_blank, blank_weight)
                 in_label = tl.where(own, scaled.share(label, label_beta, inverse_total), 0.0)

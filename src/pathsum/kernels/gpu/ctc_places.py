@@ -3,6 +3,14 @@
 import triton
 import triton.language as tl
 
+CHUNK = tl.constexpr(8)
+"""The frames between two checkpoints."""
+
+
+@triton.jit
+def padded(frames: tl.tensor) -> tl.tensor:
+    return (frames // CHUNK + 1) * CHUNK
+
 
 @triton.jit
 def counter_of(state: tl.tensor, batch: tl.tensor) -> tl.tensor:
@@ -24,6 +32,9 @@ def record_of(
 def scratch_of(
     scratch: tl.tensor, b: tl.tensor, room: tl.tensor, max_frames: tl.tensor, columns: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Pointers to the loss and the inverse total, to the T×(S+1) weights, and to the checkpoints. Edges end it."""
+    """Pointers to the loss and the inverse total, to the weights, and to the checkpoints. Edges end it.
+
+    The weights are S+1 wide, and have rows up to the end of the chunk after the last frame.
+    """
     totals = scratch + b * room
-    return totals, totals + 3, totals + 3 + max_frames.to(tl.int64) * columns
+    return totals, totals + 3, totals + 3 + padded(max_frames).to(tl.int64) * columns

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from pathsum.kernels.gpu.ctc_places import counter_of, record_of, scratch_of
+from pathsum.kernels.gpu.ctc_places import counter_of, padded, record_of, scratch_of
 from pathsum.kernels.gpu.launch import Kernel
 from pathsum.kernels.gpu.rows import LOG2_E, block_of, log2_softmax, normalisers
 from pathsum.kernels.gpu.scaled import ZERO
@@ -71,11 +71,11 @@ def weights_kernel(
     Logits are read once for their normalisers; the picks that follow find the row in cache.
     """
     REAL: tl.constexpr = state.dtype.element_ty
-    b, first_frame, t = _own_frames(max_frames, ROWS)
+    b, first_frame, t = _own_frames(padded(max_frames), ROWS)
     sizes, tokens, _, norms = record_of(state, b, batch, pitch, max_frames, columns)[:4]
     weights = scratch_of(scratch, b, room, max_frames, columns)[1]
     frames, labels = tl.load(sizes), tl.load(sizes + 1)
-    if first_frame < frames:
+    if first_frame < padded(frames):
         live = t < frames
         starts = scores + b * stride_b + t * stride_t
         if FROM_LOGITS:
@@ -89,7 +89,9 @@ def weights_kernel(
             x = tl.load(starts[:, None] + token[None, :].to(tl.int64) * stride_v, wanted, 0.0)
             weight = log2_softmax(x, peak, log_total) if FROM_LOGITS else x.to(REAL) * LOG2_E
             weight = tl.where(weight < ZERO, ZERO, weight)
-            tl.store(weights + t[:, None] * columns + column[None, :], weight, wanted)
+            weight = tl.where(live[:, None], weight, tl.where(column == 0, 0.0, ZERO)[None, :])
+            exists = (t < padded(frames))[:, None] & (column <= labels)[None, :]
+            tl.store(weights + t[:, None] * columns + column[None, :], weight, exists)
 
 
 @triton.jit

@@ -20,6 +20,8 @@ class Kernel:
 
     def __init__(self, function: Callable[..., None], **options: Any) -> None:
         self.options = {"num_stages": 1, **options}
+        if torch.version.hip:
+            self.options.pop("maxnreg", None)  # Only NVIDIA's compiler takes it.
         parameters = inspect.signature(function).parameters.values()
         run_time = [p.name for p in parameters if p.annotation is not tl.constexpr]
         self.pointers = sum(p.annotation is tl.tensor for p in parameters)

@@ -16,7 +16,6 @@ from pathsum.kernels.gpu.keys import lowest
 RANKED = tl.constexpr(selecting.RANKED)
 FEW = tl.constexpr(64)
 RUN = tl.constexpr(4)
-PREFILTER = tl.constexpr(True)
 
 
 class Plan(NamedTuple):
@@ -48,7 +47,10 @@ def _narrowed(
 
 @triton.jit
 def _threshold(keys: tl.tensor, count: tl.tensor, k: tl.tensor, BLOCK: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """Bisect for a key that k reach. Return it, and how many that equal it may be taken."""
+    """Bisect for a key that k reach. Return it, and how many that equal it may be taken.
+
+    The best key of each lane stays in registers. A key that k of those reach is a lower bound, and often the answer.
+    """
     lane = tl.arange(0, BLOCK)
     some = tl.load(keys)
     lows, highs = tl.zeros([BLOCK], some.dtype) + some, tl.zeros([BLOCK], some.dtype) + lowest(some.dtype)
@@ -57,14 +59,13 @@ def _threshold(keys: tl.tensor, count: tl.tensor, k: tl.tensor, BLOCK: tl.conste
         lows, highs = tl.minimum(lows, key), tl.where(first + lane < count, tl.maximum(highs, key), highs)
     low, top, above = tl.min(lows), tl.max(highs), k * 0
     high = top
-    if PREFILTER:
-        if (k <= BLOCK // 2) | (count <= BLOCK):
-            while low < high:
-                middle = _middle(low, high)
-                low, high, above = _narrowed(low, high, above, middle, tl.sum((highs >= middle).to(tl.int32)), k)
-            if count > BLOCK:
-                high, above = top, k * 0
-    middle = low if PREFILTER else _middle(low, high)
+    if (k <= BLOCK // 2) | (count <= BLOCK):
+        while low < high:
+            middle = _middle(low, high)
+            low, high, above = _narrowed(low, high, above, middle, tl.sum((highs >= middle).to(tl.int32)), k)
+        if count > BLOCK:
+            high, above = top, k * 0
+    middle = low
     while low < high:
         counts = tl.zeros([BLOCK], tl.int32)
         for first in range(0, count, BLOCK):

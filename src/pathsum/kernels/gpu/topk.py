@@ -5,13 +5,20 @@ from torch import Tensor
 
 from pathsum.kernels.gpu.launch import ceil_div, row_alignment
 from pathsum.kernels.gpu.selection import Plan
-from pathsum.kernels.gpu.topk_rows import maxima_kernel, overlapped_kernel, select_kernel, short_kernel, tournament_kernel
+from pathsum.kernels.gpu.topk_rows import (
+    maxima_kernel,
+    overlapped_kernel,
+    select_kernel,
+    short_kernel,
+    tournament_kernel,
+)
 from pathsum.kernels.selecting import RANKED, key_dtype
 
 SHORT = 128
 TOURNAMENT = 4096
 TOURNAMENT_K = 64
-OVERLAPPED_BLOCK = 512
+OVERLAPPED_BLOCK = 1024
+OVERLAPPED_ROWS, OVERLAPPED_BYTES = 128, 100 << 20
 MAXIMA_TILE = (8192, 4)
 """The elements of a program that finds groups' maxima, and its warps."""
 
@@ -19,7 +26,7 @@ MAXIMA_TILE = (8192, 4)
 def group_shift(count: int, k: int) -> int:
     """Groups near √(count / k) balance the two selections. Few sizes are used, so few kernels compile."""
     ratio = count // k
-    return 0 if ratio < 16 else 3 if ratio < 256 else 6 if ratio < 2**17 else 10
+    return 0 if ratio < 16 else 3 if ratio < 256 else 6 if ratio < 2**13 else 8 if ratio < 2**17 else 10
 
 
 def slice_width(group: int, align: int) -> int:
@@ -41,8 +48,10 @@ def sorting_pays(plan: Plan, rows: int) -> bool:
     return (plan.groups + (plan.k << plan.shift)) * (24 - rows) > 2**23
 
 
-def overlap_pays(plan: Plan, rows: int) -> bool:
-    return rows >= 128 and max(plan.groups, plan.k << plan.shift) <= 8192
+def overlap_pays(plan: Plan, x: Tensor) -> bool:
+    """Selecting hides behind reading only if there is much to read, and a row's selection is short."""
+    is_large = len(x) >= OVERLAPPED_ROWS and x.nbytes >= OVERLAPPED_BYTES
+    return is_large and max(plan.groups, plan.k << plan.shift) <= 8192
 
 
 def full_alignment(count: int, x: Tensor) -> int:
@@ -103,7 +112,7 @@ def topk(x: Tensor, values: Tensor, indices: Tensor, largest: bool) -> Tensor | 
         return None
     scratch = x.new_empty((rows, plan.scratch), dtype=key_dtype(x))
     pointers, sizes = (x, scratch, values, indices), (x.stride(0), plan.scratch, count)
-    if overlap_pays(plan, rows):
+    if overlap_pays(plan, x):
         parts, constants = _reading(x, shift, largest)
         overlapped_kernel(
             rows * parts, MAXIMA_TILE[1], *pointers, x.new_zeros(rows, dtype=torch.int32),
