@@ -9,7 +9,7 @@ from pathsum.wfst import Graph
 from tests.reference.wfst import Fst
 
 COLUMNS = 4
-SPELLING = Path(__file__).parent / "wfst" / "version1.graph"
+SPELLING = Path(__file__).parent / "formats" / "samples" / "graph-1.graph"
 """A built graph over the tokens _ | A B. It knows the word `ab`, and spells others."""
 
 

@@ -25,6 +25,18 @@ except RuntimeError as error:
     assert "need Triton" in message
 
 
+def test_the_commands_help_loads_neither_torch_nor_numpy():
+    script = """
+import atexit, sys
+sys.argv = ["/usr/bin/pathsum", "--help"]
+atexit.register(lambda: print(sorted({"torch", "numpy"} & set(sys.modules))))
+from pathsum.cli import main
+main()
+"""
+    *usage, loaded = subprocess.check_output([sys.executable, "-c", script], text=True).splitlines()
+    assert (usage[0].startswith("usage: pathsum"), loaded) == (True, "[]")
+
+
 def test_another_device_goes_through_the_cpu_with_one_warning():
     scores = mock.Mock(is_cuda=False, is_cpu=False, is_meta=False, device=torch.device("xpu"))
     with pytest.warns(UserWarning, match="no kernels for xpu") as caught:

@@ -1,19 +1,24 @@
 """Fast, exact sums and maxima over paths, for PyTorch."""
 
-from pathsum import nn, search, wfst
-from pathsum.align.forced import forced_align
-from pathsum.align.lines import LineAlignment, align_lines
-from pathsum.align.spans import TokenSpan, merge_tokens
-from pathsum.align.transducer import rnnt_align
-from pathsum.losses.ctc import ctc_loss, ctc_occupancy
-from pathsum.losses.joiner import joint_rnnt_loss
-from pathsum.losses.pruned import prune, prune_ranges, pruned_rnnt_loss
-from pathsum.losses.simple import simple_rnnt_loss
-from pathsum.losses.transducer import multiblank_rnnt_loss, rnnt_loss, tdt_loss
-from pathsum.search.beam import Hypothesis, beam_search
-from pathsum.search.logsumexp import logsumexp
-from pathsum.search.step import beam_step
-from pathsum.search.topk import topk
+import os.path as _path
+import sys as _sys
+
+# These names bring torch, which takes seconds. The `pathsum` command uses none of them, and its help should not wait.
+if _path.basename("".join(_sys.argv[:1])) not in ("pathsum", "pathsum.exe"):
+    from pathsum import nn, search, wfst
+    from pathsum.align.forced import forced_align
+    from pathsum.align.lines import LineAlignment, align_lines
+    from pathsum.align.spans import TokenSpan, merge_tokens
+    from pathsum.align.transducer import rnnt_align
+    from pathsum.losses.ctc import ctc_loss, ctc_occupancy
+    from pathsum.losses.joiner import joint_rnnt_loss
+    from pathsum.losses.pruned import prune, prune_ranges, pruned_rnnt_loss
+    from pathsum.losses.simple import simple_rnnt_loss
+    from pathsum.losses.transducer import multiblank_rnnt_loss, rnnt_loss, tdt_loss
+    from pathsum.search.beam import Hypothesis, beam_search
+    from pathsum.search.logsumexp import logsumexp
+    from pathsum.search.step import beam_step
+    from pathsum.search.topk import topk
 
 __version__ = "0.1.0"
 __all__ = [

@@ -52,6 +52,15 @@ def whole_number(name: str, value: Any) -> int:
         raise TypeError(f"{name} must be a whole number, not {value!r}") from None
 
 
+def count_within(name: str, value: int, least: int, most: float = math.inf) -> int:
+    value = whole_number(name, value)
+    if not least <= value <= most:
+        raise ValueError(
+            f"{name} is {value}, but must be {f'from {least} to {most}' if most < math.inf else f'{least} or more'}"
+        )
+    return value
+
+
 def as_amount(name: str, value: float, least: float = 0.0) -> float:
     try:
         amount = float(value)
@@ -101,6 +110,16 @@ def as_lengths(name: str, values: WholeNumbers, batch: int) -> Tensor:
     if lengths.numel() != batch:
         raise ValueError(f"{name} has {lengths.numel()} entries, but the batch has {batch} utterances")
     return lengths if lengths.dim() == 1 else lengths.reshape(batch)
+
+
+def choose_device(name: str | torch.device | None) -> torch.device:
+    if name is None:
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    try:
+        torch.ones(1, device=name).item()
+    except (RuntimeError, AssertionError, ImportError):
+        raise ValueError(f"device {str(name)!r} is not available: `pathsum info` lists those that are") from None
+    return torch.device(name)
 
 
 def is_capturing(device: torch.device) -> bool:

@@ -67,7 +67,7 @@ def parsers(parser=None):
 def argument_of(action):
     """Where the parser has no default, as it must tell whether a flag was given, the help states the number."""
     value = "|".join(action.choices) if action.choices else action.metavar or action.dest.upper()
-    value = {None: value, 0: "", "?": f"[{value}]", "+": f"{value} ..."}[action.nargs]
+    value = {None: value, 0: "", "?": f"[{value}]", "+": f"{value} ...", "*": f"[{value} ...]"}[action.nargs]
     stated = re.search(r"\(default[^:)]*: (\d+)", action.help or "")
     default = stated[1] if stated and action.default is None else action.default
     notes = {

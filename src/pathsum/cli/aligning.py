@@ -57,10 +57,11 @@ def inputs_of(options: argparse.Namespace) -> list[Path]:
 
 
 def _with_emissions(options: argparse.Namespace, script: "Script") -> "Alignment":
+    from pathsum.arguments import choose_device
     from pathsum.speech import aligner, audio, emissions, model, spelling
     from pathsum.wfst.tokens import Tokens
 
-    name, device = str(options.emissions), model.choose_device(options.device)
+    name, device = str(options.emissions), choose_device(options.device)
     scores = emissions.read(options.emissions, (options.audio or options.text).stem).to(device)
     recording = audio.read_recording(options.audio, None, options.channel)[1] if options.audio else None
     seconds = recording.seconds if recording else None

@@ -49,15 +49,6 @@ def _reorder_tree(state: State, rows: Tensor, count: int) -> State:
     return reordered
 
 
-def _count(name: str, value: int, least: int, most: float = math.inf) -> int:
-    value = arguments.whole_number(name, value)
-    if not least <= value <= most:
-        raise ValueError(
-            f"{name} is {value}, but must be {f'from {least} to {most}' if most < math.inf else f'{least} or more'}"
-        )
-    return value
-
-
 def _first_rows(start: Tensor | Sequence[int], state: Any) -> Tensor:
     tokens = arguments.as_tensor("start", start)
     if tokens.dim() != 1 or (tokens.is_floating_point() and len(tokens)):
@@ -137,15 +128,27 @@ def beam_search(
     >>> beam_search(bigrams, None, [0], end_tokens=0, max_length=9, beam_size=2)[0][0].tokens
     (2, 0)
     """
-    size, max_length = _count("beam_size", beam_size, 1), _count("max_length", max_length, 1)
-    n_best, min_length = _count("n_best", n_best, 1, size), _count("min_length", min_length, 0, max_length)
+    size, max_length = (
+        arguments.count_within("beam_size", beam_size, 1),
+        arguments.count_within("max_length", max_length, 1),
+    )
+    n_best, min_length = (
+        arguments.count_within("n_best", n_best, 1, size),
+        arguments.count_within("min_length", min_length, 0, max_length),
+    )
     penalty = arguments.as_amount("length_penalty", length_penalty, -math.inf)
     if abs(penalty) * math.log(max_length) > 60:
         raise ValueError(f"length_penalty is {penalty}, but max_length to that power is beyond float32")
     rows = _first_rows(start, state)
     batch, device = len(rows), rows.device
     bans = Bans(
-        end_tokens, min_length, max_length, _count("no_repeat_ngram", no_repeat_ngram, 0), prefixes, batch, device
+        end_tokens,
+        min_length,
+        max_length,
+        arguments.count_within("no_repeat_ngram", no_repeat_ngram, 0),
+        prefixes,
+        batch,
+        device,
     )
     if batch == 0:
         return []

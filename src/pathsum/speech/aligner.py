@@ -10,10 +10,11 @@ from torch import Tensor
 
 from pathsum import arguments
 from pathsum.align.lines import MOST_CELLS
+from pathsum.arguments import choose_device
 from pathsum.speech import emissions, judging, placing, readings
 from pathsum.speech.alignment import Alignment
 from pathsum.speech.audio import recorded
-from pathsum.speech.model import DEFAULT_MODEL, SHORTEST_SECONDS, AcousticModel, Progress, choose_device
+from pathsum.speech.model import DEFAULT_MODEL, SHORTEST_SECONDS, AcousticModel, Progress
 from pathsum.speech.script import Script
 from pathsum.speech.spelling import ListSpeller, Speller
 from pathsum.wfst.tokens import Tokens

@@ -25,16 +25,6 @@ Progress = Callable[[float, float], None]
 """Called with the seconds of audio done, and the seconds in all."""
 
 
-def choose_device(name: str | torch.device | None) -> torch.device:
-    if name is None:
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    try:
-        torch.ones(1, device=name).item()
-    except (RuntimeError, AssertionError, ImportError):
-        raise ValueError(f"device {str(name)!r} is not available: `pathsum info` lists those that are") from None
-    return torch.device(name)
-
-
 @contextlib.contextmanager
 def _loading(name: str) -> Iterator[None]:
     try:

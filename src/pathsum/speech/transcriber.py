@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from numpy.typing import ArrayLike
 
+from pathsum.arguments import choose_device
 from pathsum.speech import transcript
 from pathsum.speech.audio import recorded
-from pathsum.speech.model import DEFAULT_MODEL, SHORTEST_SECONDS, AcousticModel, Progress, choose_device
+from pathsum.speech.model import DEFAULT_MODEL, SHORTEST_SECONDS, AcousticModel, Progress
 from pathsum.speech.transcript import Transcript
 from pathsum.wfst import Decoder, Graph, saved
 from pathsum.wfst.boosts import Bonuses

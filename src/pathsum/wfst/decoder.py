@@ -21,12 +21,6 @@ _LATTICE_MARGIN = 0.01
 """The search prunes links in float32, so it keeps this much more. The host then cuts exactly."""
 
 
-def _count(name: str, value: int, least: int) -> int:
-    if (count := arguments.whole_number(name, value)) < least:
-        raise ValueError(f"{name} is {value}, but must be {least} or more")
-    return min(count, 2**30)
-
-
 def _amount(name: str, value: float, least: float, most: float = _LARGEST) -> float:
     if not least <= (amount := arguments.as_amount(name, value, -math.inf)) <= most:
         raise ValueError(f"{name} is {value}, but must be from {least:g} to {most:g}")
@@ -76,8 +70,8 @@ class Decoder:
         self._first_record = record = np.zeros(1, STREAM)
         record["frame"], record["width"], record["blank"] = -1, math.inf, -1
         record["beam"] = _beam("beam", beam)
-        record["max_active"] = _count("max_active", max_active, 1)
-        record["min_active"] = np.minimum(_count("min_active", min_active, 0), record["max_active"])
+        record["max_active"] = min(arguments.count_within("max_active", max_active, 1), 2**30)
+        record["min_active"] = min(arguments.count_within("min_active", min_active, 0), record["max_active"].item())
         record["scale"] = _amount("acoustic_scale", acoustic_scale, 1 / _LARGEST)
         record["penalty"] = word_penalty = _amount("word_penalty", word_penalty, -_LARGEST)
         if _amount("skip_blanks_above", skip_blanks_above, 0.5, 1) < 1:

@@ -50,9 +50,10 @@ class DiskCache(caching.NullCache):
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self.name = f"{function.__module__.rpartition('.')[2]}.{function.__name__}"
+        self.source = hashlib.sha256(Path(function.__code__.co_filename).read_bytes()).hexdigest()
 
     def _paths(self, signature: Any, codegen: Any) -> list[Path]:
-        key = _MAKERS, codegen.magic_tuple(), numba.config.BOUNDSCHECK, [str(kind) for kind in signature]
+        key = _MAKERS, self.source, codegen.magic_tuple(), numba.config.BOUNDSCHECK, [str(kind) for kind in signature]
         name = f"{self.name}-{hashlib.sha256(repr(key).encode()).hexdigest()[:24]}.kernel"
         return [folder / name for folder in folders()]
 
