@@ -104,7 +104,8 @@ def _tdt_loss(given: Inputs) -> Call:
 
 
 def _rnnt_align(given: Inputs) -> Call:
-    return functools.partial(rnnt_align, _nodes(given).detach(), *given.transcripts())
+    logits, transcripts = _nodes(given).detach(), given.transcripts()
+    return lambda: [rnnt_align(logits, *transcripts)]
 
 
 def _joint_rnnt_loss(given: Inputs) -> Call:
@@ -167,8 +168,8 @@ def _decoding(given: Inputs, lattice_beam: float | None = None) -> tuple[wfst.De
     states = min(given.labels + 1, MOST_STATES)
     sources, destinations = np.divmod(np.arange(states**2), states)
     graph = wfst.Graph.from_arcs(
-        sources, destinations, destinations % given.vocabulary + 1, destinations % 3, (sources - destinations) % 7,
-        np.zeros(states), words={1: "a", 2: "b"}, blank=0,
+        sources, destinations, destinations % given.vocabulary + 1, destinations * (destinations < 3),
+        (sources - destinations) % 7, np.zeros(states), words={1: "a", 2: "b"}, blank=0,
     )  # fmt: skip
     scores = given.scores(given.frames, given.vocabulary).detach()
     return wfst.Decoder(graph.to(given.device), lattice_beam=lattice_beam), scores

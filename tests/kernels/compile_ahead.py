@@ -33,7 +33,7 @@ def pretend_card(name):
 
 
 def compile_launch(kernel, warps, arguments):
-    return kernel.jit.run(*arguments, grid=(1,), warmup=True, num_warps=warps, **kernel.options)
+    return kernel.jit.run(*arguments, grid=(1,), warmup=True, **kernel.options_for(warps))
 
 
 def loss_calls():
@@ -94,6 +94,7 @@ def decoding_calls():
     tables = pathsum.wfst.Graph.from_arcs([0], [0], [1], [0], [0], [0])._tables
     streams = torch.zeros(1, len(STREAM), dtype=torch.long)
     kernels.advance(streams, tables, torch.zeros(1, 1, 1), 1024, 0)
+    kernels.advance(streams, tables, torch.zeros(1, 1, 1), 1024, 10**5)
     kernels.prune_links(streams, tables, 1024, 0)
     kernels.settle(streams, tables, tables.arcs)
 

@@ -17,6 +17,10 @@ def few_lanes(interpreted, monkeypatch):
         monkeypatch.setattr(gpu, "_shape", lambda *_: (16, 1, 2))
         monkeypatch.setattr(gpu, "SETTLING_LANES", 16)
         monkeypatch.setattr("pathsum.kernels.gpu.wfst_candidates.LEAST_BITS", gpu.tl.constexpr(4))
+        monkeypatch.setattr("pathsum.kernels.gpu.wfst_candidates.MARKED", gpu.tl.constexpr(2))
+        monkeypatch.setattr("pathsum.kernels.gpu.wfst_candidates.MARKED_FROM", gpu.tl.constexpr(1))
+        monkeypatch.setattr("pathsum.kernels.gpu.scans.ROW", gpu.tl.constexpr(4))
+        monkeypatch.setattr("pathsum.kernels.gpu.scans.TWO_LEVEL", gpu.tl.constexpr(16))
 
 
 @pytest.fixture

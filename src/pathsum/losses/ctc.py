@@ -51,8 +51,8 @@ def _pose(
             longest = min(max(int(given.labels.nan_to_num(0, 0, 0).max()), 0), longest)
         ready = _pad(ready, min(longest, max_frames + 1), max_frames)
         shape = ready.targets.shape
-    flags = bool(from_logits), bool(batch_first)
-    return scores, ready, Ctc(batch, max_frames, vocabulary, shape[1] + 1, blank, *flags, *ending)
+    sizes = batch, max_frames, vocabulary, shape[1] + 1
+    return scores, ready, Ctc._make((*sizes, blank, bool(from_logits), bool(batch_first), *ending))
 
 
 def ctc_loss(

@@ -96,4 +96,4 @@ def beam_step(
             raise ValueError(f"bias has shape {tuple(bias.shape)}, which does not broadcast to {tuple(logits.shape)}")
     scores = _beside("logits", logits, logits)
     found = _step(scores, totals, bias, k, 1 / float(temperature), bool(normalize))
-    return Successors(*[kernels.back_home(part, logits) for part in found])
+    return Successors(*found if scores is logits else [kernels.back_home(part, logits) for part in found])

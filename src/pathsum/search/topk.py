@@ -1,5 +1,6 @@
 """Top-k, with one rule for ties."""
 
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -23,7 +24,7 @@ def in_order(keys: Tensor, *results: Tensor) -> list[Tensor]:
 
 
 def with_contiguous_rows(x: Tensor) -> Tensor:
-    return x if x.stride(-1) == 1 else x.new_empty(x.shape).copy_(x)
+    return x if x.stride(-1) == 1 else kernels.load("launch", x.device).packed(x)
 
 
 def _allocate(rows: Tensor, k: int, *_: bool) -> tuple[Tensor, Tensor]:
@@ -76,11 +77,15 @@ def topk(x: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = 
         raise ValueError(f"k is {k}, but must be from 0 to {count}, the length of axis {dim}")
     if count > arguments.LONGEST_AXIS:
         raise ValueError(f"axis {dim} of x has {count} entries, but may have at most 2**30")
-    if (axes, dim) != (2, 1):
-        outer = x.shape[:dim] + x.shape[dim + 1 :]
-        rows = rows.movedim(dim, -1).reshape(outer.numel(), count)
-    values, indices = _select(rows, k, bool(largest), bool(sorted))
-    if (axes, dim) != (2, 1):
+    if is_moved := dim < axes - 1:
+        rows = rows.movedim(dim, -1)
+    if axes == 2:
+        values, indices = _select(rows, k, bool(largest), bool(sorted))
+    else:
+        outer = rows.shape[:-1]
+        values, indices = _select(rows.reshape(math.prod(outer), count), k, bool(largest), bool(sorted))
         shape = (*outer, k) if axes or not k else ()
-        values, indices = (part.view(shape).movedim(-1, dim).contiguous() for part in (values, indices))
+        values, indices = values.view(shape), indices.view(shape)
+    if is_moved:
+        values, indices = values.movedim(-1, dim).contiguous(), indices.movedim(-1, dim).contiguous()
     return TopK(kernels.back_home(values, x), kernels.back_home(indices, x))

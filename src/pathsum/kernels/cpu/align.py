@@ -9,7 +9,7 @@ from torch import Tensor
 
 from pathsum.kernels.buffers import BestPaths
 from pathsum.kernels.cpu.align_band import read_path_kernel, search_kernel
-from pathsum.kernels.cpu.launch import Array, array, rows_of, spread, whole_numbers
+from pathsum.kernels.cpu.launch import Array, array, flat, spread, whole_numbers
 
 LEAST_SPAN = 1024
 """An utterance of at most this many frames takes one pass."""
@@ -25,15 +25,15 @@ def best_paths(scores: Tensor, targets: Tensor, frames: Tensor | None, labels: T
     batch, max_frames, vocabulary = scores.shape
     paths = BestPaths.allocate(scores, targets)
     states, path_labels, picked, failed = map(array, paths)
-    flat, strides = rows_of(scores)
+    memory, strides = flat(scores), scores.stride()
     tokens = whole_numbers(targets)
     frame_counts = np.full(batch, max_frames, np.int64) if frames is None else whole_numbers(frames)
     label_counts = np.full(batch, tokens.shape[1], np.int64) if labels is None else whole_numbers(labels)
     spread(
         search_kernel, batch, batch * max_frames * (targets.shape[1] + 1),
-        flat, strides, vocabulary, blank, tokens, frame_counts, label_counts, LEAST_SPAN, states, failed,
+        memory, strides, vocabulary, blank, tokens, frame_counts, label_counts, LEAST_SPAN, states, failed,
     )  # fmt: skip
     read_path_kernel(
-        flat, strides, blank, tokens, frame_counts, states, failed, path_labels, picked, _nan(scores.dtype)
+        memory, strides, blank, tokens, frame_counts, states, failed, path_labels, picked, _nan(scores.dtype)
     )
     return paths

@@ -21,14 +21,14 @@ def _band(t: int, goal_frame: int, goal_lane: int) -> tuple[int, int]:
 
 @step
 def _advance(
-    row: Array, low: int, high: int, scores: Array, at: int, blank_token: int, tokens: Array, may_skip: Array,
+    row: Array, low: int, high: int, scores: Array, at: int, blank_at: int, columns: Array, may_skip: Array,
     moves: Array, place: int,
 ) -> None:  # fmt: skip
     """One frame, in place. Each cell records two masks: blanks entered, and labels entered.
 
     On a tie the path comes from the earlier state, which also makes a path of score −inf a valid one.
     """
-    blank_score = load_one(scores, at + blank_token)
+    blank_score = load_one(scores, at + blank_at)
     previous = splat(-INF, row)
     for cell in range(low, high):
         u = cell * WIDTH
@@ -38,7 +38,7 @@ def _advance(
         best = where(leaves & (load(may_skip, u) > 0), before, blank)
         enters = best >= label
         store(row, 2 * u, where(leaves, before, blank) + blank_score)
-        store(row, 2 * u + WIDTH, where(enters, best, label) + to_float64(gather(scores, at, tokens, u)))
+        store(row, 2 * u + WIDTH, where(enters, best, label) + to_float64(gather(scores, at, columns, u)))
         moves[np.uint64(place + cell - low)] = np.uint32(bits_of(leaves)) | np.uint32(bits_of(enters)) << WIDTH
         previous = label
 
@@ -61,7 +61,7 @@ def _is_poisoned(scores: Array, at: int, stride: int, frames: int, distinct: Arr
 
 @kernel
 def search_kernel(
-    begin: int, end: int, scores: Array, strides: tuple[int, int], vocabulary: int, blank_token: int,
+    begin: int, end: int, scores: Array, strides: tuple[int, int, int], vocabulary: int, blank_token: int,
     targets: Array, frame_counts: Array, label_counts: Array, least_span: int, states: Array, failed: Array,
 ) -> None:  # fmt: skip
     """Find the states of the best path for a range of utterances.
@@ -69,7 +69,7 @@ def search_kernel(
     Pass one keeps a row every `span` frames. Pass two takes the spans from last to first, and replays
     only the cone behind the path's known end. A span of ∛(32·T·L) frames makes the two memories equal.
     """
-    max_frames = states.shape[1]
+    max_frames, blank_at = states.shape[1], blank_token * strides[2]
     seen = np.empty(vocabulary, np.int32)
     for token in range(vocabulary):
         seen[token] = -1
@@ -83,16 +83,15 @@ def search_kernel(
         if bad or labels + repeats > frames:
             continue
         cells = labels // WIDTH + 1
-        table = np.empty((3, cells * WIDTH + WIDTH), np.int32)
-        tokens, may_skip, distinct = table[0], table[1], table[2]
-        count = 0
-        for u in range(len(tokens)):
-            tokens[u] = targets[b, u] if u < labels else blank_token
-            may_skip[u] = u > 0 and tokens[u] != tokens[u - 1]
-            distinct[u] = blank_token
-            if seen[tokens[u]] != b:
-                seen[tokens[u]], distinct[count] = b, tokens[u]
+        lanes, count, before = cells * WIDTH + WIDTH, 0, -1
+        columns, distinct, may_skip = np.empty(lanes, np.int64), np.empty(lanes, np.int64), np.empty(lanes, np.int32)
+        for u in range(lanes):
+            token = targets[b, u] if u < labels else blank_token
+            columns[u], distinct[u], may_skip[u] = token * strides[2], blank_at, u > 0 and token != before
+            if seen[token] != b:
+                seen[token], distinct[count] = b, columns[u]
                 count += 1
+            before = token
         at = b * strides[0]
         if _is_poisoned(scores, at, strides[1], frames, distinct[: count + WIDTH - 1]):
             continue
@@ -109,7 +108,7 @@ def search_kernel(
                 rows[s, i] = rows[s - 1, i]
             for t in range((s - 1) * span, s * span):
                 low, high = _band(t, frames, labels)
-                _advance(rows[s], low, high, scores, at + t * strides[1], blank_token, tokens, may_skip, moves, 0)
+                _advance(rows[s], low, high, scores, at + t * strides[1], blank_at, columns, may_skip, moves, 0)
 
         state = 2 * labels
         for s in range(spans - 1, -1, -1):
@@ -117,7 +116,7 @@ def search_kernel(
             for t in range(start, stop):
                 low, high = _band(t, stop, goal)
                 _advance(
-                    row, low, high, scores, at + t * strides[1], blank_token, tokens, may_skip,
+                    row, low, high, scores, at + t * strides[1], blank_at, columns, may_skip,
                     moves, (t - start) * reach,
                 )  # fmt: skip
             if s == spans - 1 and labels > 0 and _score(row, state - 1) >= _score(row, state):
@@ -132,7 +131,7 @@ def search_kernel(
 
 @kernel
 def read_path_kernel(
-    scores: Array, strides: tuple[int, int], blank_token: int, targets: Array, frame_counts: Array,
+    scores: Array, strides: tuple[int, int, int], blank_token: int, targets: Array, frame_counts: Array,
     states: Array, failed: Array, labels: Array, picked: Array, nan: Array,
 ) -> None:  # fmt: skip
     """Give each frame its state's token and that token's score. `nan` holds a NaN as the scores store it."""
@@ -141,7 +140,7 @@ def read_path_kernel(
             state = states[b, t]
             if state >= 0:
                 labels[b, t] = token = targets[b, state >> 1] if state & 1 else blank_token
-                picked[b, t] = scores[b * strides[0] + t * strides[1] + token]
+                picked[b, t] = scores[b * strides[0] + t * strides[1] + token * strides[2]]
             else:
                 lost = failed[b] and (t < frame_counts[b] or frame_counts[b] <= 0)
                 labels[b, t], picked[b, t] = -1, nan[0] if lost else 0

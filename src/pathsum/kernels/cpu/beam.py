@@ -29,7 +29,7 @@ from pathsum.kernels.cpu.simd import (
     where,
 )
 from pathsum.kernels.cpu.topk import group_size
-from pathsum.kernels.selecting import RANKED, Successors, key_dtype
+from pathsum.kernels.selecting import RANKED, Successors
 
 Strides = tuple[int, int, int]
 """The bias has the last stride 1, or 0 where it is the same for every token."""
@@ -119,24 +119,14 @@ def successors(
 ) -> Tensor | None:
     """Fill the result from B×K×V logits with contiguous rows. If it is not yet in order, return its keys."""
     (batch, beams, vocabulary), k = logits.shape, result.scores.shape[1]
-    real = result.scores.dtype
-    bias = torch.zeros((), dtype=real, device="cpu").as_strided((1, 1, 1), (0, 0, 0)) if bias is None else bias
+    real, found = result.scores.dtype, [part.numpy() for part in result]
+    biases = (np.zeros(1, found[0].dtype), (0, 0, 0)) if bias is None else (flat(bias), bias.stride())
     group = min(group_size(beams * vocabulary, k), 256) or WIDTH
-    maxima = result.scores.new_empty((batch, beams, -(-vocabulary // group)))
-    norms = maxima.new_empty((batch, beams, 2))
-    unsorted = maxima.new_empty((batch, k if k > RANKED else 0), dtype=key_dtype(maxima))
-    problem = (
-        flat(logits),
-        logits.stride(),
-        flat(bias),
-        bias.stride(),
-        vocabulary,
-        group,
-        scale,
-        array(maxima),
-        array(norms),
-    )
-    spread(maxima_kernel, batch * beams, logits.numel(), *problem, array(totals.to(real).contiguous()), normalize)
-    work = 2 * (maxima.numel() + batch * k * group)
-    spread(select_kernel, batch, work, *problem, order_of(real, True), *map(array, result), unsorted.numpy())
-    return unsorted if k > RANKED else None
+    maxima, norms = (np.empty((batch, beams, size), found[0].dtype) for size in (-(-vocabulary // group), 2))
+    unsorted = np.empty((batch, k if k > RANKED else 0), np.int64 if real == torch.float64 else np.int32)
+    problem = flat(logits), logits.stride(), *biases, vocabulary, group, scale, maxima, norms
+    totals = totals if totals.dtype == real else totals.to(real)
+    spread(maxima_kernel, batch * beams, logits.numel(), *problem, array(totals.contiguous()), normalize)
+    work = 2 * (maxima.size + batch * k * group)
+    spread(select_kernel, batch, work, *problem, order_of(real, True), *found, unsorted)
+    return torch.from_numpy(unsorted) if k > RANKED else None

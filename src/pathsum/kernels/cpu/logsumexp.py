@@ -5,7 +5,7 @@ import math
 import numpy as np
 from torch import Tensor
 
-from pathsum.kernels.cpu.launch import Array, array, flat, kernel, on_huge_pages, spread, step
+from pathsum.kernels.cpu.launch import Array, array, flat, kernel, on_huge_pages, packed, spread, step
 from pathsum.kernels.cpu.memory import AHEAD, gather, load, load_one, load_some, prefetch, store, store_some
 from pathsum.kernels.cpu.powers import exp2
 from pathsum.kernels.cpu.rows import INF, LN_2, LOG2_E, NAN, log2, shift_of, sum_of_powers, write_softmax
@@ -146,9 +146,9 @@ def reduce(x: Tensor, result: Tensor, norms: Tensor) -> None:
 def softmax(x: Tensor, result: Tensor, norms: Tensor, incoming: Tensor) -> None:
     """Fill A×R×N `result`, which has contiguous rows or columns, with contiguous A×R `incoming` times the softmax."""
     if not any(x.stride(axis) == result.stride(axis) == 1 for axis in (1, 2)):
-        packed = x.new_empty(x.shape).copy_(x)
-        softmax(packed, packed, norms, incoming)
-        result.copy_(packed)
+        copy = packed(x)
+        softmax(copy, copy, norms, incoming)
+        result.copy_(copy)
         return
     pieces, group, parts = _pieces(x)
     spread(

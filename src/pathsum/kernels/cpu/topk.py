@@ -4,16 +4,20 @@ import math
 
 import numpy as np
 import torch
+from numba import int64
+from numba.cpython.unsafe.numbers import trailing_zeros
 from torch import Tensor
 
 from pathsum.kernels.cpu.keys import Order, order_of, to_keys
-from pathsum.kernels.cpu.launch import Array, array, flat, kernel, spread
-from pathsum.kernels.cpu.memory import AHEAD, load_bits, prefetch
+from pathsum.kernels.cpu.launch import Array, array, flat, kernel, spread, step
+from pathsum.kernels.cpu.memory import AHEAD, load, load_bits, prefetch, store
 from pathsum.kernels.cpu.selection import SPARE, append, conclude, keep_best
-from pathsum.kernels.cpu.simd import WIDTH, lane_numbers, max_of, maximum, splat, where
+from pathsum.kernels.cpu.simd import WIDTH, bits_of, lane_numbers, max_of, maximum, splat, where
 from pathsum.kernels.selecting import RANKED
 
 _WHOLES = {size: np.dtype(f"i{size}") for size in (1, 2, 4, 8)}
+SHORT, MOST_PASSES = 1024, 24
+"""Up to these, a pass over the row for each winner is quicker than groups."""
 
 
 def group_size(count: int, k: int) -> int:
@@ -67,6 +71,38 @@ def select_kernel(
             values[row, j] = x[row * stride + indices[row, j]]
 
 
+@step
+def _first_not_taken(indices: Array, row: int, taken: int) -> int:
+    place, j = 0, 0
+    while j < taken:
+        place, j = (place + 1, 0) if indices[row, j] == place else (place, j + 1)
+    return place
+
+
+@kernel
+def passes_kernel(
+    begin: int, end: int, x: Array, stride: int, count: int, order: Order, like_keys: Array,
+    values: Array, indices: Array,
+) -> None:  # fmt: skip
+    """For a range of short rows: find the best key, strike it out, and repeat. No branch depends on the keys' order."""
+    keys, lowest = np.empty(count + WIDTH, like_keys.dtype), order[4]
+    for row in range(begin, end):
+        for i in range(0, count, WIDTH):
+            lanes = to_keys(load_bits(x, row * stride + i, min(count - i, WIDTH)), order)
+            store(keys, i, where(lane_numbers() < count - i, lanes, lowest))
+        for j in range(indices.shape[1]):
+            best, first = load(keys, 0), splat(0, keys)
+            for i in range(WIDTH, count, WIDTH):
+                first, best = where(load(keys, i) > best, i, first), maximum(load(keys, i), best)
+            top = max_of(best)
+            start = -max_of(where(best == top, 0 - first, -count)) if count > WIDTH else 0
+            lanes = load(keys, start)
+            lane = trailing_zeros(int64(bits_of(lanes == top)))
+            store(keys, start, where(lane_numbers() == lane, lowest, lanes))
+            place = start + lane if top > lowest else _first_not_taken(indices, row, j)
+            values[row, j], indices[row, j] = x[row * stride + place], place
+
+
 def _bits(values: Array) -> Array:
     return values if values.dtype == np.uint8 else values.view(_WHOLES[values.itemsize])
 
@@ -74,13 +110,18 @@ def _bits(values: Array) -> Array:
 def topk(x: Tensor, values: Tensor, indices: Tensor, largest: bool) -> Tensor | None:
     """Fill R×k `values` and `indices` from R contiguous rows. If they are not yet in order, return their keys."""
     (rows, count), k = x.shape, values.shape[1]
+    memory, order, results = _bits(flat(x)), order_of(x.dtype, largest), (_bits(array(values)), indices.numpy())
+    key = _WHOLES[max(memory.itemsize, 4)]
+    if count <= SHORT and k <= MOST_PASSES:
+        work = rows * k * (count // 4 + 32)
+        spread(passes_kernel, rows, work, memory, x.stride(0), count, order, np.empty(0, key), *results)
+        return None
     group = group_size(count, k)
-    memory = _bits(flat(x))
-    maxima = np.empty((rows, -(-count // group) if group else 0), _WHOLES[max(memory.itemsize, 4)])
-    unsorted = np.empty((rows, k if k > RANKED else 0), maxima.dtype)
-    problem = memory, x.stride(0), count, group or count, order_of(x.dtype, largest), maxima
+    maxima = np.empty((rows, -(-count // group) if group else 0), key)
+    unsorted = np.empty((rows, k if k > RANKED else 0), key)
+    problem = memory, x.stride(0), count, group or count, order, maxima
     if group:
         spread(maxima_kernel, maxima.size, rows * count // 4, *problem)
     work = 2 * (maxima.size + rows * (k * group or count))
-    spread(select_kernel, rows, work, *problem, _bits(array(values)), array(indices), unsorted)
+    spread(select_kernel, rows, work, *problem, *results, unsorted)
     return torch.from_numpy(unsorted) if k > RANKED else None

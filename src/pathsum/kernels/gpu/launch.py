@@ -20,14 +20,21 @@ class Kernel:
 
     def __init__(self, function: Callable[..., None], **options: Any) -> None:
         self.options = {"num_stages": 1, **options}
-        if torch.version.hip:
-            self.options.pop("maxnreg", None)  # Only NVIDIA's compiler takes it.
         parameters = inspect.signature(function).parameters.values()
         run_time = [p.name for p in parameters if p.annotation is not tl.constexpr]
         self.pointers = sum(p.annotation is tl.tensor for p in parameters)
         self.first_constant = len(run_time)
         self.jit = triton.jit(function, do_not_specialize=run_time)
         self.compiled: dict[tuple[Any, ...], Any] = {}
+
+    def options_for(self, warps: int) -> dict[str, Any]:
+        """AMD's warps are twice as wide as NVIDIA's, and its compiler takes no limit on registers."""
+        if not torch.version.hip:
+            return {**self.options, "num_warps": warps}
+        return {
+            **{name: value for name, value in self.options.items() if name != "maxnreg"},
+            "num_warps": min(warps, 16),
+        }
 
     def __call__(self, programs: int, warps: int, *arguments: Any) -> None:
         """Run `programs` programs on the current stream of the first pointer's device."""
@@ -42,13 +49,18 @@ class Kernel:
         compiled = self.compiled.get(key)
         if compiled is None:
             # The interpreter returns None here, and so takes this branch every time.
-            self.compiled[key] = self.jit[(programs,)](*arguments, num_warps=warps, **self.options)
+            self.compiled[key] = self.jit[(programs,)](*arguments, **self.options_for(warps))
         else:
             # The three Nones leave out Triton's launch hooks and their metadata.
             compiled.run(
                 programs, 1, 1, torch._C._cuda_getCurrentRawStream(device), compiled.function, compiled.packed_metadata,
                 None, None, None, *map(Tensor.data_ptr, tensors), *arguments[self.pointers :],
             )  # fmt: skip
+
+
+def packed(tensor: Tensor) -> Tensor:
+    """A contiguous copy."""
+    return tensor.new_empty(tensor.shape).copy_(tensor)
 
 
 def ceil_div(count: int, size: int) -> int:

@@ -157,7 +157,7 @@ def _processors(device: torch.device) -> int:
 
 def _shape(arcs_a_frame: float) -> tuple[int, int, int]:
     """The lanes and warps of a program, and how many programs a processor gets."""
-    return (256, 8, 2) if arcs_a_frame < 4000 else (2048, 16, 1)
+    return (256, 8, 2) if arcs_a_frame < 4000 else (2048, 32, 1)
 
 
 def buffer(like: Tensor, *shape: int) -> Tensor:

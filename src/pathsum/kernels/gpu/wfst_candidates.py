@@ -9,6 +9,7 @@ import triton.language as tl
 
 from pathsum.kernels import searches
 from pathsum.kernels.gpu.rows import INF
+from pathsum.kernels.gpu.scans import earlier_and_total
 from pathsum.kernels.gpu.wfst_places import (
     ARCS,
     BESTS,
@@ -39,6 +40,8 @@ from pathsum.kernels.gpu.wfst_places import (
 HASH = tl.constexpr(searches.HASH - 2**32)
 LARGEST = tl.constexpr(3.4028234663852886e38)
 LEAST_BITS = tl.constexpr(11)
+MARKED, MARKED_FROM = tl.constexpr(32), tl.constexpr(4)
+"""One arc in so many has its owner found beforehand, in a frontier with more than so many arcs a lane."""
 
 
 @triton.jit
@@ -85,6 +88,19 @@ def _bisect(table: tl.tensor, count: tl.tensor, keys: tl.tensor, STRIDE: tl.cons
 
 
 @triton.jit
+def _mark_owners(
+    offsets: tl.tensor, entries: tl.tensor, first: tl.tensor, total: tl.tensor, marks: tl.tensor, LANES: tl.constexpr
+) -> tl.tensor:
+    """For LANES runs of MARKED arcs, store where each one's owners begin. Returns how many entries hold any run's."""
+    starts = first + tl.arange(0, LANES) * MARKED
+    low = _bisect(offsets, entries, starts, 1)
+    span = tl.max(_bisect(offsets, entries, tl.minimum(starts + MARKED, total) - 1, 1) - low) + 1
+    tl.store(marks + tl.arange(0, LANES), tl.minimum(low, entries - span))
+    tl.debug_barrier()
+    return span
+
+
+@triton.jit
 def _expand(
     work: tl.tensor, room: tl.tensor, arcs: tl.tensor, columns: tl.tensor, scores: tl.tensor,
     stream: tl.tensor, only: tl.tensor, width: tl.tensor,
@@ -95,9 +111,14 @@ def _expand(
     boosted = whole(stream, BOOST_COUNT)
     has_links = whole(stream, LINK_ROOM) > 0
     scale, penalty = double(stream, SCALE).to(tl.float32), double(stream, PENALTY).to(tl.float32)
+    offsets, marks = work + room * FRONT_OFFSETS, work + room * COLUMNS
+    has_marks, span = total > MARKED_FROM * LANES, entries
     for at in range(0, total, LANES):
+        if has_marks & ((MARKED * LANES - 1) & at == 0):
+            span = _mark_owners(offsets, entries, at, total, marks, LANES)
         i = at + tl.arange(0, LANES)
-        live, owner = i < total, _bisect(work + room * FRONT_OFFSETS, entries, i, 1)
+        low = tl.load(marks + (i // MARKED & LANES - 1), has_marks, 0)
+        live, owner = i < total, low + _bisect(offsets + low, span, i, 1)
         arc = tl.load(work + room * FRONT_ARCS + owner) + i
         before = as_float(tl.load(work + room * FRONT_COSTS + owner))
         source = tl.load(work + room * FRONT_SOURCES + owner)
@@ -115,7 +136,8 @@ def _expand(
         best = tl.minimum(best, tl.min(cost))
         limit = tl.where(best + width < limit, best + width, limit)
         passes = (cost <= limit).to(tl.int32)
-        place = made + tl.cumsum(passes) - 1
+        earlier, passed = earlier_and_total(passes)
+        place = made + earlier
         fits = (passes != 0) & (place < room)
         tl.store(work + room * COSTS + place, as_bits(cost), fits)
         tl.store(work + room * STATES + place, (tail >> 32).to(tl.int32), fits)
@@ -123,7 +145,7 @@ def _expand(
         tl.store(work + room * SOURCES + place, source, fits)
         tl.store(work + room * SCORES + place, as_bits(score), fits & has_links)
         tl.store(bests_of(work, room) + place, packed(cost, place), fits)
-        made += tl.sum(passes)
+        made += passed
     return made, best, limit
 
 
@@ -160,7 +182,7 @@ def _list_epsilons(
     LANES: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
     """Make the frontier of the winners that epsilons leave. Returns how many they are, and how many arcs."""
-    sums = tl.zeros([], tl.int64)
+    entries, total = 0, 0
     for at in range(begin, made, LANES):
         i = at + tl.arange(0, LANES)
         state = tl.load(work + room * STATES + i, i < made, 0)
@@ -168,11 +190,12 @@ def _list_epsilons(
         live = (i < made) & (cost <= limit)
         first, end = tl.load(bounds + 2 * state + 1, live, 0), tl.load(bounds + 2 * state + 2, live, 0)
         live = (winner_of(work, room, i, first < end) == i) & (first < end)
-        own = tl.where(live, (end - first).to(tl.int64) << 32 | 1, 0)
-        earlier = sums + tl.cumsum(own) - own
-        enlist(work, room, earlier.to(tl.int32), (earlier >> 32).to(tl.int32), first, cost, i, live)
-        sums += tl.sum(own)
-    return sums.to(tl.int32), (sums >> 32).to(tl.int32)
+        place, listed = earlier_and_total(live.to(tl.int32))
+        if listed > 0:
+            offset, degrees = earlier_and_total(tl.where(live, end - first, 0))
+            enlist(work, room, entries + place, total + offset, first, cost, i, live)
+            entries, total = entries + listed, total + degrees
+    return entries, total
 
 
 @triton.jit

@@ -5,6 +5,7 @@ import triton.language as tl
 
 from pathsum.kernels import searches
 from pathsum.kernels.gpu.rows import INF
+from pathsum.kernels.gpu.scans import earlier_and_total
 from pathsum.kernels.gpu.wfst_candidates import enlist, winner_of
 from pathsum.kernels.gpu.wfst_places import (
     ARCS,
@@ -23,7 +24,7 @@ from pathsum.kernels.gpu.wfst_places import (
 BINS, LOSER, WORD = map(tl.constexpr, (searches.BINS, searches.LOSER, searches.WORD))
 RANK_BASE, RANK_ZERO, BEAM_SLACK = map(tl.constexpr, (searches.RANK_BASE, searches.RANK_ZERO, searches.BEAM_SLACK))
 COUNT_BITS, COUNT = tl.constexpr(13), tl.constexpr(2**13 - 1)
-"""Enough to count the lanes, so that one prefix sum serves two counts and the arcs."""
+"""Enough to count the lanes, so that one prefix sum serves two counts."""
 
 
 @triton.jit
@@ -117,25 +118,20 @@ def keep(
         is_token = survives | (split < tl.load(bounds + 2 * state + 2, has_won, 0))
         repeats = tl.load(row_of(history, parent) + 1, parent >= 0, -1) == arc
         is_new = is_token & (tl.load(row_of(arcs, arc) + WORD, repeats, 1) != 0)
-        own = tl.where(survives, split - first, 0).to(tl.int64) << COUNT_BITS * 2
-        own |= (is_new.to(tl.int32) << COUNT_BITS | is_token.to(tl.int32)).to(tl.int64)
-        earlier, sums = tl.cumsum(own) - own, tl.sum(own)
-        token = tokens + (earlier.to(tl.int32) & COUNT)
-        node = tl.where(is_new, nodes + ((earlier.to(tl.int32) >> COUNT_BITS) & COUNT), parent)
+        earlier, sums = earlier_and_total(is_new.to(tl.int32) << COUNT_BITS | is_token.to(tl.int32))
+        offset, degrees = earlier_and_total(tl.where(survives, split - first, 0))
+        token, node = tokens + (earlier & COUNT), tl.where(is_new, nodes + (earlier >> COUNT_BITS), parent)
         tl.store(
             row_of(history, node).to(tl.pointer_type(tl.int64)),
             arc.to(tl.int64) << 32 | parent.to(tl.uint32).to(tl.int64),
             is_new,
         )
         tl.store(row_of(history, node) + 2, tl.maximum(frame + (i >= read).to(tl.int32), 0), is_new)
-        offset = total + (earlier >> COUNT_BITS * 2).to(tl.int32)
         place_tokens(
-            work, room, 1 - side, token, offset, first, tl.where(survives, state, ~state), cost, node, is_token
+            work, room, 1 - side, token, total + offset, first, tl.where(survives, state, ~state), cost, node, is_token
         )
         tl.store(work + room * RANKS + i, tl.where(is_token, token, -1), i < made)
-        tokens += sums.to(tl.int32) & COUNT
-        nodes += (sums.to(tl.int32) >> COUNT_BITS) & COUNT
-        total += (sums >> COUNT_BITS * 2).to(tl.int32)
+        tokens, nodes, total = tokens + (sums & COUNT), nodes + (sums >> COUNT_BITS), total + degrees
         kept += survives.to(tl.int32)
     survivors = tl.sum(kept)
     tl.debug_barrier()
