@@ -192,11 +192,11 @@ def _stream(given: Inputs) -> Call:
 
 
 def _lattice(given: Inputs) -> Call:
-    decoder, scores = _decoding(given, 1.0)
+    decoder, scores = _decoding(given, 0.5)
 
     def call() -> Sequence[Tensor]:
         lattices = [best.lattice for best in decoder.decode(scores) if best.lattice is not None]
-        return [torch.tensor([*each.confidences(), *(other.cost for other in each.nbest(2))]) for each in lattices]
+        return [torch.tensor([*each.confidences(), *(other.cost for other in each.nbest(2))]) for each in lattices[:1]]
 
     return call
 

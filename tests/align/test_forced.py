@@ -86,7 +86,7 @@ def test_every_float_type_and_stride(device, dtype):
         check(batch._replace(scores=scores), device)
 
 
-@pytest.mark.parametrize("labels", [63, 64, 511, 1023, 1024, 1280, 4500])
+@pytest.mark.parametrize("labels", [63, 64, 511, 512, 1023, 1024, 1280, 4500])
 def test_full_sizes(native, labels):
     check(batch_of([labels * 10 // 3, labels * 2], [labels, labels - 1], 32), native)
 

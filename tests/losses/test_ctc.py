@@ -136,6 +136,11 @@ def test_any_strides(device, from_logits):
     check(batch.to("cpu")._replace(scores=batch.scores[:1, :1].cpu().expand(2, 7, 24)), device, from_logits)
 
 
+def test_large_transposed_rows(device):
+    batch = batch_of([17], [3], 1025)
+    check(batch._replace(scores=batch.scores.mT.contiguous().mT), device)
+
+
 @pytest.mark.parametrize("vocabulary", [65, 1025, 8200])
 def test_rows_of_several_blocks(device, vocabulary):
     check(batch_of([5, 3], [2, 1], vocabulary, blank=-1), device)

@@ -24,7 +24,7 @@ def in_order(keys: Tensor, *results: Tensor) -> list[Tensor]:
 
 
 def with_contiguous_rows(x: Tensor) -> Tensor:
-    return x if x.stride(-1) == 1 else kernels.load("launch", x.device).packed(x)
+    return x if x.stride(-1) == 1 else kernels.load("packing", x.device).packed(x)
 
 
 def _allocate(rows: Tensor, k: int, *_: bool) -> tuple[Tensor, Tensor]:

@@ -9,7 +9,8 @@ from torch import Tensor
 from pathsum.kernels.buffers import gradient_like
 from pathsum.kernels.cpu.ctc_lattice import lattice_kernel
 from pathsum.kernels.cpu.ctc_rows import columns_kernel, gradient_kernel, weights_kernel
-from pathsum.kernels.cpu.launch import Array, array, flat, on_huge_pages, rows_of, spread, whole_numbers
+from pathsum.kernels.cpu.launch import Array, array, flat, on_huge_pages, spread, whole_numbers
+from pathsum.kernels.cpu.packing import rows_of
 from pathsum.kernels.ctc_problem import Ctc
 
 

@@ -23,7 +23,6 @@ WORK_PER_THREAD = 250_000
 
 _LIBC = ctypes.CDLL(None) if hasattr(mmap, "MADV_HUGEPAGE") else None
 _HUGE_PAGE = 2 << 20
-_SLAB = 1 << 18
 _HALF_STORAGE = {torch.float16: torch.uint16, torch.bfloat16: torch.int16}
 
 step = numba.njit(forceinline=True, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, _nrt=False)
@@ -54,24 +53,6 @@ def flat(tensor: Tensor) -> Array:
         return array(tensor).ravel()
     extent = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     return array(tensor.as_strided((extent,), (1,)))
-
-
-def packed(tensor: Tensor) -> Tensor:
-    """A contiguous copy. It is made a slab of columns at a time, so that a transposed source stays in cache."""
-    result = on_huge_pages(tensor.new_empty(tensor.shape))
-    columns = max(_SLAB * tensor.shape[-1] // max(tensor.numel(), 1), 128)
-    for target, source in zip(result.split(columns, -1), tensor.detach().split(columns, -1), strict=True):
-        target.copy_(source)
-    return result
-
-
-def rows_of(tensor: Tensor) -> tuple[Array, tuple[int, ...]]:
-    """Flat memory with contiguous rows, and the strides of the other axes. A strided last axis is copied."""
-    strides = tensor.stride()
-    if strides[-1] != 1 and tensor.shape[-1] != 1:
-        tensor = packed(tensor)
-        strides = tensor.stride()
-    return flat(tensor), strides[:-1]
 
 
 def on_huge_pages(fresh: Tensor) -> Tensor:

@@ -5,8 +5,9 @@ import math
 import numpy as np
 from torch import Tensor
 
-from pathsum.kernels.cpu.launch import Array, array, flat, kernel, on_huge_pages, packed, spread, step
+from pathsum.kernels.cpu.launch import Array, array, flat, kernel, on_huge_pages, spread, step
 from pathsum.kernels.cpu.memory import AHEAD, gather, load, load_one, load_some, prefetch, store, store_some
+from pathsum.kernels.cpu.packing import packed
 from pathsum.kernels.cpu.powers import exp2
 from pathsum.kernels.cpu.rows import INF, LN_2, LOG2_E, NAN, log2, shift_of, sum_of_powers, write_softmax
 from pathsum.kernels.cpu.simd import WIDTH, Lanes, max_of, maximum, sum_of, to_float64, where

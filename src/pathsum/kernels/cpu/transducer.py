@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from pathsum.kernels.buffers import TransducerState, negligible_occupancy
-from pathsum.kernels.cpu.launch import Array, array, on_huge_pages, rows_of, spread, whole_numbers
+from pathsum.kernels.cpu.launch import Array, array, on_huge_pages, spread, whole_numbers
+from pathsum.kernels.cpu.packing import rows_of
 from pathsum.kernels.cpu.simd import WIDTH
 from pathsum.kernels.cpu.transducer_lattice import best_kernel, sum_kernel
 from pathsum.kernels.cpu.transducer_rows import gradient_kernel, sizes_kernel, weights_kernel

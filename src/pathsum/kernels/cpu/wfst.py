@@ -6,8 +6,9 @@ import numpy as np
 from torch import Tensor
 
 from pathsum.kernels.cpu import wfst_frame as frames
-from pathsum.kernels.cpu.launch import Array, array, kernel, on_huge_pages, rows_of, spread, step
+from pathsum.kernels.cpu.launch import Array, array, kernel, on_huge_pages, spread, step
 from pathsum.kernels.cpu.memory import rows_at
+from pathsum.kernels.cpu.packing import rows_of
 from pathsum.kernels.cpu.wfst_frame import INF, Scratch
 from pathsum.kernels.cpu.wfst_history import settle_streams
 from pathsum.kernels.cpu.wfst_links import add_links, prune_streams

@@ -9,7 +9,7 @@ from pathsum.kernels.buffers import BestPaths
 from pathsum.kernels.gpu.align_tiles import CHUNK, tile_kernel, trace_kernel
 from pathsum.kernels.gpu.launch import ceil_div, power_of_two
 
-MOST_LANES = 1024
+MOST_LANES = 512
 """A target shorter than this is one tile."""
 TILE_LANES = 256
 TILE_FRAMES = 512

@@ -11,6 +11,7 @@ from pathsum.kernels.gpu import ctc_places
 from pathsum.kernels.gpu.ctc_lattice import occupancy_kernel, recursion_kernel
 from pathsum.kernels.gpu.ctc_rows import columns_kernel, gradient_kernel, weights_kernel
 from pathsum.kernels.gpu.launch import ceil_div, power_of_two, row_alignment
+from pathsum.kernels.gpu.packing import packed
 
 CHUNK = ctc_places.CHUNK.value
 RANKED = 32
@@ -47,6 +48,11 @@ def recursion_shape(columns: int) -> tuple[int, int, int, int]:
     return MOST_LANES, MOST_LANES, 0, power_of_two(MOST_LANES // WARP, 1, MOST_WARPS)
 
 
+def _readable(scores: Tensor, problem: Ctc) -> Tensor:
+    """Large rows of logits that are not contiguous cost more to read in place than to copy."""
+    return packed(scores) if problem.from_logits and problem.vocabulary > 1024 and scores.stride(2) != 1 else scores
+
+
 def forward(
     scores: Tensor, targets: Tensor, frames: Tensor, labels: Tensor, state: Tensor, problem: Ctc,
     check: Callable[[Tensor], None] | None,
@@ -65,6 +71,7 @@ def forward(
     scratch, loss = state.new_empty(batch * room), state.new_empty(() if summed else batch)
     if check:
         check(state[:batch])
+    scores = _readable(scores, problem)
     rows, block, picks, row_warps = row_tile(vocabulary if from_logits else 0)
     weights_kernel(
         batch * ceil_div(chunks * CHUNK, rows), row_warps, scores, state, scratch, *problem.in_order(scores.stride()),
@@ -84,7 +91,7 @@ def forward(
 def gradient(scores: Tensor, incoming: Tensor, state: Tensor, problem: Ctc) -> Tensor:
     """incoming × scale × (softmax − occupancy), shaped like the scores. Only logits have the softmax."""
     batch, max_frames, vocabulary, columns, _, softmax = problem[:6]
-    result = gradient_like(scores)
+    result, scores = gradient_like(scores), _readable(scores, problem)
     rows, block, picks, warps = row_tile(vocabulary)
     gradient_kernel(
         batch * ceil_div(max_frames, rows), warps, scores, result, incoming, state,

@@ -58,11 +58,6 @@ class Kernel:
             )  # fmt: skip
 
 
-def packed(tensor: Tensor) -> Tensor:
-    """A contiguous copy."""
-    return tensor.new_empty(tensor.shape).copy_(tensor)
-
-
 def ceil_div(count: int, size: int) -> int:
     return -(-count // size)
 
