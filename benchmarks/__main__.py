@@ -3,12 +3,9 @@
 import argparse
 import importlib
 import json
-import os
 import platform
 import re
-import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
 import torch
@@ -16,23 +13,22 @@ import torch
 from benchmarks import tables
 from benchmarks.measure import Meter
 
-JOBS = ["ctc", "align", "lines", "transducer", "joiner", "logsumexp", "topk", "beam", "generate", "wfst", "streaming"]
-FIRST_CALL = """
-import time, torch
-from benchmarks import {job}
-torch.ones(1, device="{device}", requires_grad=True).sum().backward()
-start = time.perf_counter()
-{job}.first_call("{device}")
-print(time.perf_counter() - start)
-"""
-
-
-def first_call_seconds(job, device):
-    """In a new process with an empty compile cache, and then in another with that cache."""
-    with tempfile.TemporaryDirectory() as cache:
-        environment = os.environ | {"TRITON_CACHE_DIR": cache, "NUMBA_CACHE_DIR": cache}
-        command = [sys.executable, "-c", FIRST_CALL.format(job=job, device=device)]
-        return [float(subprocess.check_output(command, env=environment, cwd=tables.ROOT)) for _ in range(2)]
+JOBS = [
+    "startup",
+    "host",
+    "ctc",
+    "align",
+    "lines",
+    "transducer",
+    "joiner",
+    "logsumexp",
+    "topk",
+    "beam",
+    "generate",
+    "wfst",
+    "streaming",
+    "sweep",
+]
 
 
 def hardware(device):
@@ -43,17 +39,26 @@ def hardware(device):
     return f"{model[1] if model else platform.processor()} ({torch.backends.cpu.get_cpu_capability()})"
 
 
-def run_job(name, device, cases):
-    job, rows, all_threads = importlib.import_module(f"benchmarks.{name}"), [], torch.get_num_threads()
-    if unknown := set(cases or []) - set(job.CASES):
-        raise SystemExit(f"{name} has no case {unknown.pop()!r}: it has {', '.join(job.CASES)}")
+def metered_rows(job, device, cases):
+    rows, all_threads = [], torch.get_num_threads()
     for threads in sorted({1, all_threads}) if device.type == "cpu" else [all_threads]:
         torch.set_num_threads(threads)
         meter = Meter(device)
-        for case in cases or job.CASES:
+        for case in cases:
             torch.manual_seed(0)
             if row := job.run(meter, case):
                 rows.append(row | {"threads": threads})
+    return rows
+
+
+def run_job(name, device, cases):
+    """A job has `run`, which measures one case with a meter, or `rows`, which measures all in its own way."""
+    job = importlib.import_module(f"benchmarks.{name}")
+    if unknown := set(cases or []) - set(job.CASES):
+        raise SystemExit(f"{name} has no case {unknown.pop()!r}: it has {', '.join(job.CASES)}")
+    torch.manual_seed(0)
+    cases = cases or job.CASES
+    rows = metered_rows(job, device, cases) if hasattr(job, "run") else job.rows(device, cases)
     packages = ["pathsum", "torch", "torchaudio", "triton" if device.type == "cuda" else "numba"]
     packages += ["transformers"] * (name == "generate")
     return {
@@ -61,8 +66,8 @@ def run_job(name, device, cases):
         "device": device.type,
         "hardware": hardware(device),
         "versions": {package: str(sys.modules[package].__version__) for package in packages if package in sys.modules},
-        "shape": job.SHAPE,
-        "first_call_seconds": first_call_seconds(name, device) if hasattr(job, "first_call") and not cases else None,
+        "job": name,
+        "shape": getattr(job, "SHAPE", None),
         "rows": rows,
     }
 
@@ -73,11 +78,14 @@ def main():
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--case", action="append", help="run only this case of the job, and save nothing")
     parser.add_argument("--output", type=Path, default=tables.RESULTS, help="the folder for the results")
-    parser.add_argument("--tables", action="store_true", help="only write the saved results into the manual")
+    parser.add_argument(
+        "--tables", action="store_true", help="only write the saved results into the manual, as tables and charts"
+    )
     options = parser.parse_args()
     if options.tables:
         for page in tables.PAGES:
             page.write_text(tables.with_current_tables(page), encoding="utf-8")
+        importlib.import_module("benchmarks.charts").draw_all()
         return
     if options.device == "cuda" and not torch.cuda.is_available():
         parser.error("--device cuda: torch sees no GPU")

@@ -16,10 +16,6 @@ CASES = {
 }
 
 
-def first_call(device):
-    pathsum.forced_align(torch.randn(1, 50, 32, device=device), [[1, 2, 3]])
-
-
 def run(meter, case):
     batch, frames, width = CASES[case]
     if case == "10 hours" and not meter.on_gpu:

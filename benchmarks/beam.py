@@ -15,10 +15,6 @@ def _torch(logits, totals, k):
     return scores, places // logits.shape[2], places % logits.shape[2]
 
 
-def first_call(device):
-    pathsum.beam_step(torch.randn(2, 4, 32_000, device=device), torch.zeros(2, 4, device=device), 8)
-
-
 def run(meter, case):
     batch, beams, _ = shape = CASES[case]
     logits, totals = torch.randn(shape, device=meter.device).half(), torch.randn(batch, beams, device=meter.device)

@@ -25,10 +25,6 @@ def _torch(logits, *transcripts):
     return loss.detach(), torch.autograd.grad(loss, logits)[0]
 
 
-def first_call(device):
-    _ours(torch.randn(50, 2, 32, device=device, requires_grad=True), [[1] * 9] * 2, [50, 40], [9, 5])
-
-
 def run(meter, case):
     batch, max_frames, vocabulary, width = CASES[case]
     device = meter.device

@@ -41,11 +41,6 @@ def _step(losses, leaves):
     return losses.detach().float(), *torch.autograd.grad(losses.float().mean(), leaves)
 
 
-def first_call(device):
-    leaves = [torch.randn(shape, device=device, requires_grad=True) for shape in [(2, 50, 64), (2, 10, 64), (32, 64)]]
-    pathsum.joint_rnnt_loss(*leaves, None, [[1] * 9] * 2, [50, 40], [9, 5]).backward()
-
-
 def run(meter, case):
     if case == "315 GB" and not meter.on_gpu:
         return None

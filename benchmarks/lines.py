@@ -13,10 +13,6 @@ CASES = {"10 s": (500, 150), "5 min": (15_000, 4500), "1 hour": (180_000, 50_000
 LINE = 30
 
 
-def first_call(device):
-    pathsum.align_lines(torch.randn(50, 32, device=device).log_softmax(-1), [[1, 2, 3]])
-
-
 def workload(frames, count, device):
     """Scores in which each spoken label peaks at a known frame."""
     random = np.random.default_rng(0)

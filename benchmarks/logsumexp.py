@@ -10,10 +10,6 @@ SHAPE = "rows, columns"
 CASES = {"short": (1_000_000, 32), "medium": (200_000, 500), "long": (4096, 32_000)}
 
 
-def first_call(device):
-    pathsum.logsumexp(torch.randn(50, 500, device=device))
-
-
 def run(meter, case):
     x = torch.randn(CASES[case], device=meter.device)
     sides = {"pathsum": pathsum.logsumexp} | eager_and_compiled(lambda x: torch.logsumexp(x, -1))

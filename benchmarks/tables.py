@@ -6,7 +6,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 RESULTS = ROOT / "benchmarks" / "results"
-PAGES = [ROOT / "README.md", ROOT / "docs" / "performance.md"]
+PAGES = [ROOT / "docs" / "performance.md"]
+CHARTS = ROOT / "docs" / "charts"
 CLOCKS = {"cuda": {"GPU": "gpu_seconds", "wall": "wall_seconds"}, "cpu": {"time": "wall_seconds"}}
 HEADLINES = {
     "CTC loss, characters": ("ctc", "char"),
@@ -14,7 +15,7 @@ HEADLINES = {
     "CTC loss, 1,000 labels": ("ctc", "long"),
     "RNN-T loss, 500 subwords": ("transducer", "bpe"),
     "Joiner and RNN-T loss, fused": ("joiner", "exact"),
-    "Alignment, 64 × 10 s": ("align", "64 × 10 s"),
+    "Alignment, 10 seconds": ("align", "10 s"),
     "Alignment, 5 minutes": ("align", "5 min"),
     "Alignment, 1 hour": ("align", "1 hour"),
     "Top-8 of 64 × 128,000": ("topk", "small batch"),
@@ -39,15 +40,6 @@ def _markdown(header, lines):
     return "\n".join("| " + " | ".join(map(str, line)) + " |" for line in [header, ["---"] * len(header), *lines])
 
 
-def _against_fastest(row, clock):
-    """Our time, the fastest peer, and its time over ours."""
-    ours, *peers = ((result[clock], name) for name, result in row["results"].items())
-    peers = [peer for peer in peers if peer[0] and not peer[1].startswith("pathsum")]
-    if not ours[0] or not peers:
-        return _time(ours[0]), "–", "–"
-    return _time(ours[0]), min(peers)[1], f"{_digits(min(peers)[0] / ours[0])}×"
-
-
 def _cells(run, row, name):
     """One line of a table by column. None is a figure that this line lacks."""
     result, ours = row["results"][name], row["results"]["pathsum"]
@@ -68,36 +60,70 @@ def _cells(run, row, name):
     }
 
 
+def _startup_cells(row):
+    return {"": f"`{row['case']}`", "cold cache": _time(row.get("cold_seconds")), "warm": _time(row["warm_seconds"])}
+
+
+def _host_cells(row):
+    launches = row.get("launches")
+    return {
+        "": row["case"],
+        "pathsum": _time(row["seconds"]),
+        "launches": launches,
+        "each": launches and _time(row["seconds"] / launches),
+        "torch or torchaudio": _time(row["peer_seconds"]),
+    }
+
+
+def _sweep_cells(row):
+    points = zip(row["sizes"], row["seconds"], row["peer_seconds"], strict=True)
+    times = ", ".join(f"{size}: {_time(ours)} ({_digits(peer / ours)}×)" for size, ours, peer in points)
+    return {"": row["case"], "layout": row["layout"], "size: time (the peer's ÷ ours)": times}
+
+
 def table(run):
     """One job on one device."""
-    lines = [_cells(run, row, name) for row in run["rows"] for name in row["results"]]
+    if own := {"startup": _startup_cells, "host": _host_cells, "sweep": _sweep_cells}.get(run["job"]):
+        lines = list(map(own, run["rows"]))
+    else:
+        lines = [_cells(run, row, name) for row in run["rows"] for name in row["results"]]
     header = [title for title in lines[0] if any(line[title] for line in lines)]
     caption = f"{run['hardware']}; {', '.join(f'{name} {version}' for name, version in run['versions'].items())}."
-    if run["first_call_seconds"]:
-        cold, warm = map(_time, run["first_call_seconds"])
-        caption += f" First call: {cold} with a cold compile cache, {warm} with a warm one."
     return f"{_markdown(header, [[line[title] or '' for title in header] for line in lines])}\n\n{caption}"
 
 
-def _saved(name):
+def saved(name):
     return json.loads((RESULTS / f"{name}.json").read_text(encoding="utf-8"))
 
 
-def headline():
-    lines = []
-    for title, (job, case) in HEADLINES.items():
-        gpu, cpu = (next(row for row in _saved(f"{job}-{d}")["rows"] if row["case"] == case) for d in ("cuda", "cpu"))
-        cells = map(_against_fastest, (gpu, gpu, cpu), ("gpu_seconds", "wall_seconds", "wall_seconds"))
-        lines.append([title, *(time if peer == "–" else f"{time}, **{ratio}** {peer}" for time, peer, ratio in cells)])
-    card = _saved("ctc-cuda")["hardware"]
-    return _markdown(["against the fastest peer", f"{card}, GPU time", "wall time", "one CPU core"], lines)
+def _against_fastest(run, case, clock):
+    """The fastest peer's time over ours, and that in words. It is 1, without words, if a side has no such time."""
+    results = next(row for row in run["rows"] if row["case"] == case)["results"]
+    peers = [(each[clock], name) for name, each in results.items() if each[clock] and not name.startswith("pathsum")]
+    if not results["pathsum"][clock] or not peers:
+        return 1, ""
+    ratio = min(peers)[0] / results["pathsum"][clock]
+    return ratio, f"{_digits(ratio)}× {min(peers)[1]}"
+
+
+def speedups():
+    """For each way of timing, a bar for each headline."""
+    card = " or ".join(sorted({saved(f"{job}-cuda")["hardware"].split()[1] for job, _ in HEADLINES.values()}))
+    columns = {
+        f"{card}, GPU time": ("cuda", "gpu_seconds"),
+        f"{card}, wall time": ("cuda", "wall_seconds"),
+        "one CPU core": ("cpu", "wall_seconds"),
+    }
+    return {
+        title: [_against_fastest(saved(f"{job}-{device}"), case, clock) for job, case in HEADLINES.values()]
+        for title, (device, clock) in columns.items()
+    }
 
 
 def with_current_tables(page):
     """A page's text with everything between `<!-- table: NAME -->` and `<!-- end -->` made anew."""
 
     def fill(match):
-        body = headline() if match[1] == "headline" else table(_saved(match[1]))
-        return f"<!-- table: {match[1]} -->\n{body}\n<!-- end -->"
+        return f"<!-- table: {match[1]} -->\n{table(saved(match[1]))}\n<!-- end -->"
 
     return re.sub(r"<!-- table: (\S+) -->.*?<!-- end -->", fill, page.read_text(encoding="utf-8"), flags=re.DOTALL)

@@ -35,10 +35,6 @@ CASES = [
 ON_CPU = ("one row", "small batch", "k = 2048", "short rows", "tiny rows")
 
 
-def first_call(device):
-    pathsum.topk(torch.randn(4, 32_000, device=device), 8)
-
-
 def run(meter, case):
     name, _, kind = case.partition(", ")
     if not meter.on_gpu and name not in ON_CPU:

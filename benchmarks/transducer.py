@@ -43,10 +43,6 @@ def _step(loss_of, logits, *transcripts):
     return loss.detach(), torch.autograd.grad(loss, logits)[0]
 
 
-def first_call(device):
-    _step(_ours(), torch.randn(2, 50, 10, 32, device=device, requires_grad=True), [[1] * 9] * 2, [50, 40], [9, 5])
-
-
 def run(meter, case):
     size, dtype, variant = CASES[case]
     shape, device = SHAPES[size], meter.device

@@ -1,10 +1,8 @@
 """WFST decoding of real speech with a trigram graph, from scores to hypotheses, beside Kaldi and Riva."""
 
-import torch
-
 from benchmarks import decoding
 from benchmarks.measure import require
-from pathsum.wfst import Decoder, Graph
+from pathsum.wfst import Decoder
 
 SHAPE = "streams, frames"
 CASES = {
@@ -14,10 +12,6 @@ CASES = {
 }
 ON_THE_CPU = {"narrow": 64, "wide": 4}
 """The streams that a CPU decodes. Beside a GPU, Kaldi decodes half as many, and its time is scaled up."""
-
-
-def first_call(device):
-    Decoder(Graph.from_arcs([0], [0], [1], [0], [0], [0]).to(device)).decode(torch.randn(1, 50, 32, device=device))
 
 
 def run(meter, case):
