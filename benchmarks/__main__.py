@@ -95,11 +95,11 @@ def main():
         run = run_job(name, torch.device(options.device), options.case)
         if not run["rows"]:
             continue
-        print(f"## {name}\n\n{tables.table(run)}\n", flush=True)
         if not options.case:
             options.output.mkdir(parents=True, exist_ok=True)
             text = json.dumps(run, indent=1, ensure_ascii=False) + "\n"
             (options.output / f"{name}-{options.device}.json").write_text(text, encoding="utf-8")
+        print(f"## {name}\n\n{tables.table(run)}\n", flush=True)
 
 
 if __name__ == "__main__":

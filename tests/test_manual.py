@@ -114,3 +114,8 @@ def test_every_link_leads_to_a_file_and_a_heading():
 @pytest.mark.parametrize("page", tables.PAGES, ids=lambda page: page.name)
 def test_the_tables_are_those_of_the_saved_results(page):
     assert text_of(page) == tables.with_current_tables(page)
+
+
+def test_the_chart_is_that_of_the_saved_results():
+    labels = [label for bars in tables.speedups().values() for _, label in bars if label]
+    assert re.findall(r">([\d.,]+× \w[^<]*)</text>", text_of(tables.CHARTS / "speedups.svg")) == labels
