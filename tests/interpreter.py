@@ -4,12 +4,12 @@ import dataclasses
 
 import numpy as np
 from triton.runtime import interpreter
-from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder, ReduceOps, ScanOps
+from triton.runtime.interpreter import GridExecutor, InterpretedFunction, InterpreterBuilder, ReduceOps, ScanOps
 
 
 def _set_up_once_a_launch():
     """It would set up the language again for every call of a helper."""
-    ready, run, call = set(), InterpretedFunction.run, InterpretedFunction.__call__
+    ready, run, call = set(), GridExecutor.__call__, InterpretedFunction.__call__
 
     def launch(self, *arguments, **options):
         ready.clear()
@@ -22,7 +22,7 @@ def _set_up_once_a_launch():
         ready.add(self.fn.__module__)
         return call(self, *arguments, **options)
 
-    InterpretedFunction.run, InterpretedFunction.__call__ = launch, helper
+    GridExecutor.__call__, InterpretedFunction.__call__ = launch, helper
 
 
 def _remember_types():

@@ -94,7 +94,6 @@ def decoding_calls():
     kernels = pathsum.kernels.load("wfst", torch.device("cuda"))
     tables = pathsum.wfst.Graph.from_arcs([0], [0], [1], [0], [0], [0])._tables
     streams = torch.zeros(1, len(STREAM), dtype=torch.long)
-    kernels.advance(streams, tables, torch.zeros(1, 1, 1), 1024, 0)
     kernels.advance(streams, tables, torch.zeros(1, 1, 1), 1024, 10**5)
     kernels.prune_links(streams, tables, 1024, 0)
     kernels.settle(streams, tables, tables.arcs)

@@ -111,8 +111,9 @@ def test_threads_may_call_at_once(calls):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs fork")
-@pytest.mark.skipif(torch.cuda.is_available(), reason="autograd refuses a fork once it has threads for a GPU")
 def test_forked_loader_workers_may_call_after_their_parent_did(calls):
+    """Without gradients: autograd refuses a fork once it has started a device's threads."""
+    calls = [torch.no_grad()(lambda call=call: call()) for call in calls]
     expected = [call() for call in calls]
     loader = torch.utils.data.DataLoader(
         range(len(calls)), None, num_workers=2, timeout=120, multiprocessing_context="fork",
