@@ -9,8 +9,8 @@ RANKED = 256
 """The kernels put this many winners in order themselves. More are left by position, for a stable sort."""
 
 
-def key_dtype(values: Tensor) -> torch.dtype:
-    return torch.int64 if values.element_size() == 8 else torch.int32
+def key_dtype(values: torch.dtype) -> torch.dtype:
+    return torch.int64 if values.itemsize == 8 else torch.int32
 
 
 class Successors(NamedTuple):

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pathsum.kernels.cpu.keys import Order, order_of, to_keys
+from pathsum.kernels.cpu.keys import Order, key_type, order_of, to_keys
 from pathsum.kernels.cpu.launch import Array, array, flat, kernel, spread, step
 from pathsum.kernels.cpu.memory import AHEAD, load, load_one, load_some, prefetch, store
 from pathsum.kernels.cpu.rows import INF, NAN, sum_of_powers
@@ -123,7 +123,7 @@ def successors(
     biases = (np.zeros(1, found[0].dtype), (0, 0, 0)) if bias is None else (flat(bias), bias.stride())
     group = min(group_size(beams * vocabulary, k), 256) or WIDTH
     maxima, norms = (np.empty((batch, beams, size), found[0].dtype) for size in (-(-vocabulary // group), 2))
-    unsorted = np.empty((batch, k if k > RANKED else 0), np.int64 if real == torch.float64 else np.int32)
+    unsorted = np.empty((batch, k if k > RANKED else 0), key_type(real))
     problem = flat(logits), logits.stride(), *biases, vocabulary, group, scale, maxima, norms
     totals = totals if totals.dtype == real else totals.to(real)
     spread(maxima_kernel, batch * beams, logits.numel(), *problem, array(totals.contiguous()), normalize)

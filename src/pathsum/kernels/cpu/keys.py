@@ -5,11 +5,14 @@ Every NaN has one key, the highest, and both zeros have the key 0. Flipping its 
 
 import functools
 import math
+from typing import Any
 
+import numpy as np
 import torch
 
 from pathsum.kernels.cpu.launch import step
 from pathsum.kernels.cpu.simd import Lanes, where
+from pathsum.kernels.selecting import key_dtype
 
 Order = tuple[int, int, int, int, int]
 """The mask of a value's size, the bound below which its bits mean minus, infinity's size, the flip, the lowest key."""
@@ -18,8 +21,13 @@ WHOLE_OF_SIZE = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 @functools.cache
+def key_type(dtype: torch.dtype) -> np.dtype[Any]:
+    return np.dtype(f"i{key_dtype(dtype).itemsize}")
+
+
+@functools.cache
 def order_of(dtype: torch.dtype, largest: bool) -> Order:
-    keys = torch.iinfo(WHOLE_OF_SIZE[max(dtype.itemsize, 4)])
+    keys = torch.iinfo(key_dtype(dtype))
     if not dtype.is_floating_point:
         return -1, keys.min, keys.max, largest - 1, keys.min
     whole = WHOLE_OF_SIZE[dtype.itemsize]

@@ -8,7 +8,7 @@ from numba import int64
 from numba.cpython.unsafe.numbers import trailing_zeros
 from torch import Tensor
 
-from pathsum.kernels.cpu.keys import Order, order_of, to_keys
+from pathsum.kernels.cpu.keys import Order, key_type, order_of, to_keys
 from pathsum.kernels.cpu.launch import Array, array, flat, kernel, spread, step
 from pathsum.kernels.cpu.memory import AHEAD, load, load_bits, prefetch, store
 from pathsum.kernels.cpu.selection import SPARE, append, conclude, keep_best
@@ -111,7 +111,7 @@ def topk(x: Tensor, values: Tensor, indices: Tensor, largest: bool) -> Tensor | 
     """Fill R×k `values` and `indices` from R contiguous rows. If they are not yet in order, return their keys."""
     (rows, count), k = x.shape, values.shape[1]
     memory, order, results = _bits(flat(x)), order_of(x.dtype, largest), (_bits(array(values)), indices.numpy())
-    key = _WHOLES[max(memory.itemsize, 4)]
+    key = key_type(x.dtype)
     if count <= SHORT and k <= MOST_PASSES:
         work = rows * k * (count // 4 + 32)
         spread(passes_kernel, rows, work, memory, x.stride(0), count, order, np.empty(0, key), *results)

@@ -155,7 +155,7 @@ def successors(
     (elements, warps), group = MAXIMA_TILE, 1 << shift
     groups, align = min(elements >> shift, 256), full_alignment(vocabulary, logits) if shift else 1
     parts = ceil_div(vocabulary, groups << shift)
-    scratch = logits.new_empty((batch, plan.scratch), dtype=key_dtype(result.scores))
+    scratch = logits.new_empty((batch, plan.scratch), dtype=key_dtype(result.scores.dtype))
     sums = torch.empty((batch, beams, parts, 2), dtype=result.scores.dtype, device=logits.device)
     extra = logits if bias is None else bias
     pointers = logits, extra, scratch, sums

@@ -73,7 +73,7 @@ def _maxima(x: Tensor, scratch: Tensor, shift: int, largest: bool) -> None:
 
 
 def _keys(x: Tensor, shift: int, largest: bool) -> Tensor:
-    keys = x.new_empty((len(x), ceil_div(x.shape[1], 1 << shift)), dtype=key_dtype(x))
+    keys = x.new_empty((len(x), ceil_div(x.shape[1], 1 << shift)), dtype=key_dtype(x.dtype))
     _maxima(x, keys, shift, largest)
     return keys
 
@@ -110,7 +110,7 @@ def topk(x: Tensor, values: Tensor, indices: Tensor, largest: bool) -> Tensor | 
     if sorting_pays(plan, rows):
         torch.gather(x, 1, indices.copy_(_by_sorting(x, k, shift, largest)), out=values)
         return None
-    scratch = x.new_empty((rows, plan.scratch), dtype=key_dtype(x))
+    scratch = x.new_empty((rows, plan.scratch), dtype=key_dtype(x.dtype))
     pointers, sizes = (x, scratch, values, indices), (x.stride(0), plan.scratch, count)
     if overlap_pays(plan, x):
         parts, constants = _reading(x, shift, largest)
