@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 import pathsum
 from pathsum.kernels.ctc_problem import Ctc
-from tests.batches import batch_of, layouts, random_batch
+from tests.batches import Batch, batch_of, layouts, random_batch
 from tests.reference import ctc as reference
 
 
@@ -146,17 +146,35 @@ def test_rows_of_several_blocks(device, vocabulary):
     check(batch_of([5, 3], [2, 1], vocabulary, blank=-1), device)
 
 
-@pytest.mark.parametrize("labels", [15, 16, 27, 28, 31, 32, 45])
-def test_halos_strips_and_windows_join_up(device, monkeypatch, labels):
+@pytest.fixture
+def small_tiles(device, monkeypatch):
     """Small tiles put every seam of the GPU kernels within the interpreter's reach."""
     if pathsum.kernels.backend(device) == "gpu":
         gpu = pathsum.kernels.load("ctc", device)
-        monkeypatch.setattr(gpu, "MOST_LANES", 16 if device.type == "cpu" else 32)
         monkeypatch.setattr(gpu, "WARP", 16)
         monkeypatch.setattr(gpu, "MOST_WARPS", 2)
+        monkeypatch.setattr(gpu, "STRIP_WARPS", 2)
         monkeypatch.setattr(gpu, "WINDOWS", (32, 32))
         monkeypatch.setattr(gpu, "row_tile", lambda _: gpu.RowTile(8, 16, 16, 1))
-    check(batch_of([labels * 3 // 2], [labels], 6), device)
+
+
+@pytest.mark.parametrize("labels", [[15], [16], [27], [28, 27], [31], [32], [48, 3]], ids=str)
+def test_halos_strips_and_windows_join_up(device, small_tiles, labels):
+    check(batch_of([count * 3 // 2 for count in labels], labels, 6), device)
+
+
+def test_nan_in_an_early_strip_reaches_the_loss(device, small_tiles):
+    """At the last frame it has no time to travel along the target."""
+    batch = batch_of([55, 55], [50, 50], 4)._replace(targets=torch.tensor([[3] + [1, 2] * 24 + [1]] * 2))
+    batch.scores[1, -1, 3] = math.nan
+    assert pathsum.ctc_loss(*batch.to(device), "none", batch_first=True).isnan().tolist() == [False, True]
+
+
+def test_more_strips_than_the_card_runs_at_once(card):
+    one = batch_of([1300, 900], [1100, 700], 30)
+    many = Batch(*(torch.cat([part] * 200) for part in one[:4]), one.blank)
+    for found, alone in zip(run(many.to(card)), run(one.to(card)), strict=True):
+        assert torch.equal(found.unflatten(0, (200, 2)), alone.expand(200, *alone.shape))
 
 
 @pytest.mark.parametrize(
@@ -167,7 +185,7 @@ def test_full_sizes(native, frames, labels, vocabulary):
     check(batch_of([frames, frames * 2 // 3], [labels, labels // 2], vocabulary), native)
 
 
-@pytest.mark.parametrize("labels", [59, 60, 63, 111, 112, 115, 116, 227, 228, 240, 451, 452, 1023, 1024, 2048])
+@pytest.mark.parametrize("labels", [59, 60, 63, 111, 112, 115, 116, 227, 228, 240, 451, 452, 547, 548, 2048])
 def test_lengths_at_the_edges_of_tiles(native, labels):
     check(batch_of([labels * 5 // 4, labels * 3 // 2], [labels, labels - 1], 30), native)
 

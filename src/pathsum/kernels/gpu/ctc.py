@@ -7,7 +7,7 @@ from torch import Tensor
 
 from pathsum.kernels.buffers import gradient_like
 from pathsum.kernels.ctc_problem import Ctc
-from pathsum.kernels.gpu import ctc_places
+from pathsum.kernels.gpu import ctc_places, ctc_relay
 from pathsum.kernels.gpu.ctc_lattice import occupancy_kernel, recursion_kernel
 from pathsum.kernels.gpu.ctc_rows import columns_kernel, gradient_kernel, weights_kernel
 from pathsum.kernels.gpu.launch import ceil_div, power_of_two, row_alignment
@@ -16,8 +16,8 @@ from pathsum.kernels.gpu.packing import packed
 CHUNK = ctc_places.CHUNK.value
 RANKED = 32
 WARP, HALO = 32, 4
-MOST_LANES = 1024
-MOST_WARPS = 16
+MOST_WARPS, STRIP_WARPS = 16, 4
+"""A target too long for one program is cut into strips, each for a smaller one."""
 WINDOWS = (64, 128)
 """Lanes of the occupancy kernel, for short targets and for long ones."""
 
@@ -40,12 +40,12 @@ def row_tile(vocabulary: int) -> RowTile:
     return RowTile(1, 2048, 128, 4) if vocabulary <= 6144 else RowTile(1, 8192, 256, 8)
 
 
-def recursion_shape(columns: int) -> tuple[int, int, int, int]:
-    """A program's lanes, a group's lanes, its halo, and the warps. Past MOST_WARPS, barriers cost less than halos."""
-    groups = power_of_two(ceil_div(columns - HALO, WARP - HALO), 2, 2 * MOST_WARPS)
-    if groups <= MOST_WARPS:
-        return groups * WARP, WARP, HALO, groups
-    return MOST_LANES, MOST_LANES, 0, power_of_two(MOST_LANES // WARP, 1, MOST_WARPS)
+def recursion_shape(columns: int) -> tuple[int, int]:
+    """The strips of a target, and the warps of each."""
+    needed = ceil_div(columns - HALO, WARP - HALO)
+    if needed <= MOST_WARPS:
+        return 1, power_of_two(needed, 2, MOST_WARPS)
+    return ceil_div(columns - CHUNK, STRIP_WARPS * (WARP - HALO) + HALO - CHUNK), STRIP_WARPS
 
 
 def _readable(scores: Tensor, problem: Ctc) -> Tensor:
@@ -64,11 +64,11 @@ def forward(
         batch * ceil_div(columns, RANKED), 4, targets, frames, labels, state,
         *sizes, vocabulary, blank, int(reduction == "mean"), int(keep), RANKED,
     )  # fmt: skip
-    lanes, group, halo, warps = recursion_shape(columns)
-    strips, summed = columns > lanes, reduction != "none"
-    chunks = max_frames // CHUNK + 1
-    room = 3 + chunks * (CHUNK + keep * 8) * columns + strips * 4 * (max_frames + CHUNK)
+    (strips, warps), summed = recursion_shape(columns), reduction != "none"
+    chunks, programs = max_frames // CHUNK + 1, strips * (1 + keep) * batch
+    room = 3 + chunks * (CHUNK + keep * 8) * columns
     scratch, loss = state.new_empty(batch * room), state.new_empty(() if summed else batch)
+    relay = state.new_zeros((1 + programs * (chunks + 1)) * ctc_relay.PARCEL.value) if strips > 1 else state
     if check:
         check(state[:batch])
     scores = _readable(scores, problem)
@@ -79,8 +79,8 @@ def forward(
         rows, block, picks,
     )  # fmt: skip
     recursion_kernel(
-        2 * batch if keep else batch, warps, state, scratch, loss,
-        *sizes, room, int(keep), int(zero_infinity), int(summed), lanes, group, halo, strips,
+        programs, warps, state, scratch, loss, relay,
+        *sizes, room, int(keep), int(zero_infinity), int(summed), warps * WARP, WARP, HALO, strips > 1,
     )  # fmt: skip
     if keep:
         window = WINDOWS[columns > 256]

@@ -11,7 +11,7 @@ import functools
 import triton
 import triton.language as tl
 
-from pathsum.kernels.gpu import scaled
+from pathsum.kernels.gpu import ctc_relay, scaled
 from pathsum.kernels.gpu.ctc_places import CHUNK, counter_of, record_of, scratch_of
 from pathsum.kernels.gpu.launch import Kernel
 from pathsum.kernels.gpu.scaled import ZERO, Scaled
@@ -82,72 +82,80 @@ def _hand_over(
         tl.store(result, tl.sum(total))
 
 
+@triton.jit
+def _is_poisoned(blank: "Scaled", label: "Scaled") -> tl.tensor:
+    """A NaN never leaves the lane that it entered."""
+    return tl.max(((blank[0] != blank[0]) | (label[0] != label[0])).to(tl.int32)) != 0
+
+
 # Left to itself, the assembler saves registers and delays the loads.
 @functools.partial(Kernel, maxnreg=128)
 def recursion_kernel(
-    state: tl.tensor, scratch: tl.tensor, result: tl.tensor,
+    state: tl.tensor, scratch: tl.tensor, result: tl.tensor, relay: tl.tensor,
     batch: tl.int32, pitch: tl.int64, max_frames: tl.int32, columns: tl.int32, room: tl.int64,
     keep: tl.int32, zero_infinity: tl.int32, summed: tl.int32,
     LANES: tl.constexpr, GROUP: tl.constexpr, HALO: tl.constexpr, STRIPS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program owns one utterance in one direction; beta is alpha of the mirrored problem.
+    """A program owns a strip of one utterance in one direction; beta is alpha of the mirrored problem.
 
-    The states stay in registers, weights arrive a chunk ahead, and only one frame a chunk is stored. With a HALO,
-    each GROUP lanes begin with that many of the group before. Those go wrong one a frame, so groups need to meet only
-    every HALO frames. Without one, a target longer than LANES goes strip by strip, `edges` carrying a strip's last
-    label.
+    The states stay in registers, weights arrive a chunk ahead, and only one frame a chunk is stored. Each GROUP lanes
+    begin with HALO of the group before. Those go wrong one a frame, so groups need to meet only every HALO frames.
+    Likewise a strip begins with CHUNK lanes of the strip before, which the relay renews every chunk.
     """
     REAL: tl.constexpr = state.dtype.element_ty
-    b = (tl.program_id(0) % batch).to(tl.int64)
-    backward = tl.program_id(0) // batch
-    step = 1 - 2 * backward
+    WIDTH: tl.constexpr = LANES - (LANES // GROUP - 1) * HALO
+    turn, sweeps = ctc_relay.take_turn(relay) if STRIPS else tl.program_id(0), batch * (1 + keep)
+    b, backward = (turn % batch).to(tl.int64), turn % sweeps // batch
+    first = turn // sweeps * (WIDTH - CHUNK) if STRIPS else turn * 0
     sizes, tokens = record_of(state, b, batch, pitch, max_frames, columns)[:2]
-    totals, weights, checkpoints = scratch_of(scratch, b, room, max_frames, columns)
-    edges = totals + room - (2 + 2 * backward) * (max_frames.to(tl.int64) + CHUNK)
     frames, labels = tl.load(sizes), tl.load(sizes + 1)
-    chunks = frames // CHUNK + 1
+    if (first > 0) & (first + CHUNK > labels):
+        return
+    totals, weights, checkpoints = scratch_of(scratch, b, room, max_frames, columns)
+    step, chunks = 1 - 2 * backward, frames // CHUNK + 1
     start, stride = backward * (chunks * CHUNK - 1), (step * columns).to(tl.int64)
     lane = tl.arange(0, LANES)
-    is_own = (lane % GROUP >= HALO) | (lane < GROUP)
-    total = (tl.zeros([], REAL), tl.zeros([], REAL))
-    poisoned = tl.zeros([], tl.int32)
-    for first in range(0, labels + 1, LANES):
-        u = first + lane - lane // GROUP * HALO
-        place = tl.where(backward == 1, labels - u, u)
-        column = place + 1 - backward
-        may_skip = tl.load(tokens + column, u < labels, 0) != tl.load(tokens + column - step, (u > 0) & (u < labels), 0)
-        blank, label = scaled.one_where(u == 0, REAL), scaled.one_where(u < 0, REAL)
-        row, read = weights + start.to(tl.int64) * columns, tl.where(u < labels, column, 0)
-        saved = _checkpoint(checkpoints, backward, backward * (chunks - 1), columns)
+    in_halo, relayed = (lane % GROUP < HALO) & (lane >= GROUP), (lane < CHUNK) & (first > 0)
+    is_own = ~(in_halo | relayed)
+    u = first + lane - lane // GROUP * HALO
+    place = tl.where(backward == 1, labels - u, u)
+    column = place + 1 - backward
+    may_skip = tl.load(tokens + column, u < labels, 0) != tl.load(tokens + column - step, (u > 0) & (u < labels), 0)
+    blank, label = scaled.one_where(u == 0, REAL), scaled.one_where(u < 0, REAL)
+    row, read = weights + start.to(tl.int64) * columns, tl.where(u < labels, column, 0)
+    saved = _checkpoint(checkpoints, backward, backward * (chunks - 1), columns)
+    ahead = _load_chunk(row, stride, read)
+    if STRIPS:
+        outgoing = ctc_relay.parcels_of(relay, turn, max_frames)
+        incoming = ctc_relay.parcels_of(relay, turn - sweeps, max_frames)
+        seen = ctc_relay.read(incoming, relayed, False)
+    for c in range(chunks):
+        now = _split(ahead)
+        row += tl.where(c + 1 < chunks, CHUNK * stride, 0)
         ahead = _load_chunk(row, stride, read)
-        for c in range(chunks):
-            now = _split(ahead)
-            row += tl.where(c + 1 < chunks, CHUNK * stride, 0)
-            ahead = _load_chunk(row, stride, read)
-            scaled.store(saved + place, columns, blank, is_own & (u <= labels) & (keep != 0))
-            scaled.store(saved + 2 * columns + column, columns, label, is_own & (u < labels) & (keep != 0))
-            saved += 8 * stride
-            for i in tl.static_range(CHUNK):
-                if STRIPS:
-                    edge = edges + 2 * (c * CHUNK + i)
-                    outside = scaled.load(edge, 1, first > 0)
-                before = _lower_neighbours(label, LANES, GROUP)
-                if STRIPS:
-                    before = scaled.choose(lane == 0, outside, before)
-                    scaled.store(edge + lane * 0, 1, label, lane == LANES - 1)
-                blank, label = _arrive(blank, label, before, may_skip)
-                blank, label = scaled.multiply(blank, now[2 * i]), scaled.multiply(label, now[2 * i + 1])
-                if HALO > 0 and (i + 1) % HALO == 0:
-                    owner = tl.where(is_own, lane, lane - HALO)
-                    blank, label = scaled.gather(blank, owner, 0), scaled.gather(label, owner, 0)
-            blank, label = scaled.normalised(blank), scaled.normalised(label)
-        # A NaN never leaves the lane that it entered.
-        poisoned |= tl.max(((blank[0] != blank[0]) | (label[0] != label[0])).to(tl.int32))
+        scaled.store(saved + place, columns, blank, is_own & (u <= labels) & (keep != 0))
+        scaled.store(saved + 2 * columns + column, columns, label, is_own & (u < labels) & (keep != 0))
+        saved += 8 * stride
+        for i in tl.static_range(CHUNK):
+            blank, label = _arrive(blank, label, _lower_neighbours(label, LANES, GROUP), may_skip)
+            blank, label = scaled.multiply(blank, now[2 * i]), scaled.multiply(label, now[2 * i + 1])
+            if (i + 1) % HALO == 0:
+                owner = tl.where(in_halo, lane - HALO, lane)
+                blank, label = scaled.gather(blank, owner, 0), scaled.gather(label, owner, 0)
+        blank, label = scaled.normalised(blank), scaled.normalised(label)
+        if STRIPS:
+            ctc_relay.send(outgoing, blank, label, LANES)
+            blank, label = ctc_relay.receive(incoming, relayed, seen, blank, label)
+            outgoing, incoming = outgoing + ctc_relay.PARCEL, incoming + ctc_relay.PARCEL
+            seen = ctc_relay.read(incoming, relayed, False)
+    poisoned = _is_poisoned(blank, label)
+    if STRIPS:
+        poisoned |= _is_poisoned(*ctc_relay.receive(incoming, relayed, seen, blank, label))
+        ctc_relay.send(outgoing, (tl.where(poisoned, float("nan"), blank[0]), blank[1]), label, LANES)
+    if (backward == 0) & (first + WIDTH > labels):
         is_last = is_own & (u == labels)
         total = (tl.sum(tl.where(is_last, blank[0], 0.0)), tl.sum(tl.where(is_last, blank[1], 0.0)))
-        tl.debug_barrier()
-    if backward == 0:
-        scaled.conclude(total, poisoned != 0, 1.0, zero_infinity, totals, state + b, totals + 1)
+        scaled.conclude(total, poisoned, 1.0, zero_infinity, totals, state + b, totals + 1)
         _hand_over(scratch, room, counter_of(state, batch), result, b, batch, summed, LANES)
 
 

@@ -32,7 +32,7 @@ def record_of(
 def scratch_of(
     scratch: tl.tensor, b: tl.tensor, room: tl.tensor, max_frames: tl.tensor, columns: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Pointers to the loss and the inverse total, to the weights, and to the checkpoints. Edges end it.
+    """Pointers to the loss and the inverse total, to the weights, and to the checkpoints.
 
     The weights are S+1 wide, and have rows up to the end of the chunk after the last frame.
     """
