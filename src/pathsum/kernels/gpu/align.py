@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from pathsum.kernels.buffers import BestPaths
-from pathsum.kernels.gpu.align_tiles import CHUNK, tile_kernel, trace_kernel
+from pathsum.kernels.gpu.align_tiles import tile_kernel, trace_kernel
+from pathsum.kernels.gpu.align_walk import CHUNK
 from pathsum.kernels.gpu.launch import ceil_div, power_of_two
 
 MOST_LANES = 512

@@ -12,12 +12,10 @@ into the last blank: the walk back always starts there.
 import triton
 import triton.language as tl
 
+from pathsum.kernels.gpu.align_walk import CHUNK, walk_back
 from pathsum.kernels.gpu.launch import Kernel
 from pathsum.kernels.gpu.rows import INF
 from pathsum.kernels.gpu.targets import inspect_utterance
-
-CHUNK = tl.constexpr(8)
-"""Frames loaded ahead. Their steps, four bits a lane and frame, fill one word."""
 
 Chunk = tuple[tl.tensor, ...]
 Run = tuple[tl.tensor, ...]
@@ -204,33 +202,6 @@ def tile_kernel(
             tl.store(failed + b, 1, _is_poisoned(states) & (reach == 0))
 
 
-@triton.jit
-def _walk_back(
-    steps: tl.tensor, stride: tl.tensor, first: tl.tensor, states: tl.tensor,
-    state: tl.tensor, start: tl.tensor, chunks: tl.tensor, frames: tl.tensor,
-) -> tl.tensor:  # fmt: skip
-    """Follow the steps of some chunks, whose lanes begin at `first`, back to frame `start`.
-
-    The lanes just behind the path are loaded a chunk ahead, so a frame waits for no memory.
-    """
-    lane = tl.arange(0, 32)
-    steps += tl.cast(chunks - 1, tl.int64) * stride - first
-    next_lanes = (state >> 1) - lane
-    next_words = tl.load(steps + next_lanes, next_lanes >= first, 0)
-    for c in range(chunks):
-        lanes, words, t = next_lanes, next_words, start + (chunks - 1 - c) * CHUNK
-        steps -= stride
-        next_lanes = (state >> 1) - lane
-        next_words = tl.load(steps + next_lanes, (next_lanes >= first) & (c + 1 < chunks), 0)
-        path = tl.zeros([32], tl.int32)
-        for i in tl.static_range(CHUNK - 1, -1, -1):
-            path = tl.where(lane == i, state, path)
-            own = (words >> (4 * i + 2 * (state & 1))) & tl.where(t + i <= frames, 3, 0)
-            state = tl.maximum(state - tl.max(tl.where(lanes == state >> 1, own, 0)), 0)
-        tl.store(states + t + lane, path, (lane < CHUNK) & (t + lane < frames))
-    return state
-
-
 @Kernel
 def trace_kernel(
     scores: tl.tensor, targets: tl.tensor, frame_counts: tl.tensor, label_counts: tl.tensor,
@@ -269,7 +240,7 @@ def trace_kernel(
             bad |= _is_poisoned(in_blanks + in_labels)
     tl.debug_barrier()
     if (start <= frames) & (frames > 0) & ~bad:
-        state = _walk_back(steps, reach * LANES, leftmost * LANES, states, state, start, chunks, frames)
+        state = walk_back(steps, reach * LANES, leftmost * LANES, states, state, start, chunks, frames)
         if TILED:
             tl.store(cursors + b, state)
     if start == 0:
