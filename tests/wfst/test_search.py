@@ -91,6 +91,25 @@ def test_small_buffers_change_nothing(device, interpreted, shrink_buffers):
     assert found[0].statistics.repeated_frames >= 2
 
 
+def test_streams_that_outnumber_the_programs_take_turns(device, interpreted, monkeypatch):
+    if interpreted:
+        monkeypatch.setattr(kernels.load("wfst", device), "ROUND_FRAMES", 2)
+        monkeypatch.setattr(kernels.load("wfst", device), "MOST_ROUNDS", 3)
+    count, longest = (3, 7) if interpreted else (700, 450)
+    fst, scores = random_fst(5, 30, 200), torch.randn(count, longest, COLUMNS)
+    lengths, options = [longest, *torch.randint(longest, (count - 1,)).tolist()], {"beam": 3.0, "min_active": 0}
+    found = Decoder(graph_of(fst, device), **options).decode(scores.to(device), lengths)
+    assert found == on_the_cpu(fst, scores, lengths, **options)
+
+
+def test_so_do_wide_ones_with_lattices(card, real_graph, real_scores):
+    decoder = Decoder(real_graph.to(card), acoustic_scale=0.25, lattice_beam=2.0)
+    scores, lengths = real_scores[1][:, :100].to(card), [min(length, 100) for length in real_scores[2]]
+    few, many = decoder.decode(scores, lengths), decoder.decode(scores.repeat(5, 1, 1), lengths * 5)
+    assert many == few * 5
+    assert [each.lattice.nbest(3) for each in many] == [each.lattice.nbest(3) for each in few] * 5
+
+
 def test_a_path_of_many_epsilons_is_read_whole(device):
     arcs = [(state, state + 1, 0, state + 1, -0.5) for state in range(14)]
     (found,) = Decoder(graph_of(Fst(arcs, {14: 0.0}), device)).decode(torch.zeros(1, 0, 1, device=device))

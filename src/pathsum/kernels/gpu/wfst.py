@@ -1,4 +1,4 @@
-"""WFST search: a program takes a stream through all its frames, in one launch."""
+"""WFST search: a program takes a stream through many frames, and one launch takes all streams through all."""
 
 import functools
 
@@ -10,7 +10,7 @@ from torch import Tensor
 from pathsum.kernels import searches
 from pathsum.kernels.gpu import wfst_candidates
 from pathsum.kernels.gpu import wfst_places as at
-from pathsum.kernels.gpu.launch import Kernel
+from pathsum.kernels.gpu.launch import Kernel, ceil_div
 from pathsum.kernels.gpu.rows import INF
 from pathsum.kernels.gpu.wfst_candidates import make_candidates
 from pathsum.kernels.gpu.wfst_history import settle_kernel
@@ -25,6 +25,8 @@ USUAL_HISTORY = 1 << 20
 MOST_SCRATCH_BYTES = 8 << 30
 """For all programs together: the wider the search, the fewer run at once."""
 SETTLING_LANES = 1024
+ROUND_FRAMES, MOST_ROUNDS = 24, 16
+"""Streams that outnumber the programs go by turns, so that all end at about the same time."""
 
 READY, NO_TOKENS, NOT_A_NUMBER = map(tl.constexpr, (searches.READY, searches.NO_TOKENS, searches.NOT_A_NUMBER))
 SCRATCH_FULL, HISTORY_FULL = tl.constexpr(searches.SCRATCH_FULL), tl.constexpr(searches.HISTORY_FULL)
@@ -66,7 +68,7 @@ def _save_tokens(
 @triton.jit
 def _advance(
     stream: tl.tensor, work: tl.tensor, room: tl.tensor, bounds: tl.tensor, arcs: tl.tensor, columns: tl.tensor,
-    scores: tl.tensor, frame_stride: tl.tensor, entry: tl.tensor, LANES: tl.constexpr,
+    scores: tl.tensor, frame_stride: tl.tensor, entry: tl.tensor, most_frames: tl.tensor, LANES: tl.constexpr,
 ) -> None:  # fmt: skip
     link_room = whole(stream, at.LINK_ROOM)
     links = whole(stream, at.LINK_COUNT)
@@ -81,7 +83,7 @@ def _advance(
     history = at.address(stream, at.HISTORY)
     offset = double(stream, at.OFFSET)
     status = whole(stream, at.STATUS)
-    side = 0
+    side, end = 0, frame + tl.minimum(end - frame, most_frames)
     total = _load_tokens(work, room, row_of(history, nodes), tokens, bounds, entry, LANES)
     while (frame < end) & (status == READY):
         row = scores + tl.maximum(frame - first, 0) * frame_stride
@@ -134,20 +136,33 @@ def _advance(
 # A fused multiply-add would round otherwise than the CPU does.
 @functools.partial(Kernel, enable_fp_fusion=False)
 def advance_kernel(
-    streams: tl.tensor, scratch: tl.tensor, bounds: tl.tensor, arcs: tl.tensor, columns: tl.tensor, scores: tl.tensor,
+    streams: tl.tensor, scratch: tl.tensor, turns: tl.tensor,
+    bounds: tl.tensor, arcs: tl.tensor, columns: tl.tensor, scores: tl.tensor,
     batch_stride: tl.int64, frame_stride: tl.int64, count: tl.int32, room: tl.int32, entry: tl.int32,
-    LANES: tl.constexpr,
+    rounds: tl.int32, round_frames: tl.int32, LANES: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program owns one scratch, and takes its share of the streams through it, one after another.
+    """A program owns one scratch, and takes the next turn whenever it is free. Each stream has one turn a round.
+
+    `turns` counts those that each stream has had, and then all that were taken. A turn may have to wait for the
+    stream's last, which a running program holds. The last round has no limit of frames.
 
     The hash table is sized anew for each frame, so a narrow search touches a few kilobytes of it.
     """
     work = scratch + tl.program_id(0).to(tl.int64) * (room * at.COLUMNS + LANES)
-    for index in range(tl.program_id(0), count, tl.num_programs(0)):
-        stream = streams + (tl.zeros([], tl.int64) + index) * at.RECORD
+    turn = tl.atomic_add(turns + count, 1, sem="relaxed")
+    while turn < rounds * count:
+        index, earlier, had = turn % count, turn // count, 0
+        while had < earlier:
+            had = tl.atomic_add(turns + index, 0, sem="acquire")
+        tl.debug_barrier()
+        stream = streams + index.to(tl.int64) * at.RECORD
         if (whole(stream, at.STATUS) == READY) & (whole(stream, at.FRAME) < whole(stream, at.END)):
             rows = scores + tl.load(stream + at.ROW) * batch_stride
-            _advance(stream, work, room, bounds, arcs, columns, rows, frame_stride, entry, LANES)
+            most_frames = tl.where(earlier + 1 < rounds, round_frames, 2**31 - 1)
+            _advance(stream, work, room, bounds, arcs, columns, rows, frame_stride, entry, most_frames, LANES)
+        tl.debug_barrier()
+        tl.atomic_add(turns + index, 1, sem="release")
+        turn = tl.atomic_add(turns + count, 1, sem="relaxed")
 
 
 @functools.cache
@@ -173,9 +188,10 @@ def advance(streams: Tensor, tables: Tables, scores: Tensor, room: int, arcs_a_f
     size = room * at.COLUMNS.value + lanes
     programs = max(min(count, processors * sharing, MOST_SCRATCH_BYTES // (4 * size)), 1)
     scratch, scores = tables.arcs.new_empty(programs * size), scores if scores.stride(2) == 1 else scores.contiguous()
+    rounds = min(ceil_div(scores.shape[1] + 1, ROUND_FRAMES), MOST_ROUNDS) if count > programs else 1
     advance_kernel(
-        programs, warps, streams, scratch, tables.bounds, tables.arcs, tables.columns, scores,
-        *scores.stride()[:2], count, room, len(tables.finals), lanes,
+        programs, warps, streams, scratch, scratch.new_zeros(count + 1), tables.bounds, tables.arcs, tables.columns,
+        scores, *scores.stride()[:2], count, room, len(tables.finals), rounds, ROUND_FRAMES, lanes,
     )  # fmt: skip
 
 

@@ -24,6 +24,7 @@ from pathsum.kernels.gpu.wfst_places import (
     HOLDERS,
     LINK_ROOM,
     PENALTY,
+    RANKS,
     SCALE,
     SCORES,
     SOURCES,
@@ -154,26 +155,41 @@ def _merge(
     work: tl.tensor, room: tl.tensor, begin: tl.tensor, made: tl.tensor, limit: tl.tensor, bits: tl.tensor,
     LANES: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Some candidate of each state claims a slot. The others offer it their cost and place, by atomic minimum."""
-    lanes = tl.arange(0, LANES)
-    for at in range(begin, made, LANES):
-        i = at + lanes
-        live = i < made
-        state = tl.load(work + room * STATES + i, live, 0)
-        cost = as_float(tl.load(work + room * COSTS + i, live, 0))
-        slot, stride = ((state * HASH) >> (32 - bits)) & ((1 << bits) - 1), (state << 1) | 1
-        seeking, holder, left = live & (cost <= limit), i, 1
-        while left > 0:
-            # A compare-and-swap has no mask.
-            target = work + tl.where(seeking, room * TABLE + slot, room * COLUMNS + lanes)
-            found = tl.atomic_cas(target, tl.full([LANES], -1, tl.int32), i, sem="relaxed", scope="cta")
-            seeking &= found >= 0
-            is_own = tl.load(work + room * STATES + found, seeking, -1) == state
-            holder, seeking = tl.where(is_own, found, holder), seeking & ~is_own
-            slot = (slot + stride) & ((1 << bits) - 1)
-            left = tl.max(seeking.to(tl.int32))
-        tl.atomic_min(bests_of(work, room) + holder, packed(cost, i), holder != i, sem="relaxed", scope="cta")
-        tl.store(work + room * HOLDERS + i, holder, live)
+    """Some candidate of each state claims a slot. The others offer it their cost and place, by atomic minimum.
+
+    Few need a second try, but LANES of them always hold some that need many. So in a long list each gets one try, and
+    those that met another state make the next list.
+    """
+    lanes, listed = tl.arange(0, LANES), work + room * RANKS
+    count, tries = made - begin, 0
+    while count > 0:
+        left = 0
+        for at in range(0, count, LANES):
+            live = at + lanes < count
+            i = tl.load(listed + at + lanes, live & (tries > 0), begin + at + lanes)
+            state = tl.load(work + room * STATES + i, live, 0)
+            cost = as_float(tl.load(work + room * COSTS + i, live, 0))
+            stride = (state << 1) | 1
+            slot = ((state * HASH) >> (32 - bits)) + tries * stride
+            seeking, holder, goes_on = live & (cost <= limit), i, 1
+            while goes_on > 0:
+                # A compare-and-swap has no mask.
+                target = work + tl.where(seeking, room * TABLE + (slot & ((1 << bits) - 1)), room * COLUMNS + lanes)
+                found = tl.atomic_cas(target, tl.full([LANES], -1, tl.int32), i, sem="relaxed", scope="cta")
+                seeking &= found >= 0
+                is_own = tl.load(work + room * STATES + found, seeking, -1) == state
+                holder, seeking = tl.where(is_own, found, holder), seeking & ~is_own
+                slot, goes_on = slot + stride, 0
+                if count <= LANES:
+                    goes_on = tl.max(seeking.to(tl.int32))
+            tl.atomic_min(bests_of(work, room) + holder, packed(cost, i), holder != i, sem="relaxed", scope="cta")
+            tl.store(work + room * HOLDERS + i, holder, live)
+            if count > LANES:
+                earlier, missed = earlier_and_total(seeking.to(tl.int32))
+                tl.store(listed + left + earlier, i, seeking)
+                left += missed
+        tl.debug_barrier()
+        count, tries = left, tries + 1
 
 
 @triton.jit
@@ -228,7 +244,6 @@ def make_candidates(
                     tl.store(work + room * TABLE + slots, -1, slots < 1 << bits)
             tl.debug_barrier()
             _merge(work, room, unmerged, made, limit, bits, LANES)
-            tl.debug_barrier()
             entries, total = _list_epsilons(work, room, bounds, begin, made, limit, LANES)
         tl.debug_barrier()
     return read, made, best, limit
