@@ -155,7 +155,7 @@ class Decoder:
         return [Boost.of(self._graph, each, penalty) for each in given]
 
     def _decode_turn(self, scores: Tensor, frames: Array, boosts: list[Boost | None], first: int) -> list[Hypothesis]:
-        searches = search.Searches.start(self._graph._tables, self._first_record, frames, boosts)
+        searches = search.Searches.start(self._graph._tables, self._first_record, frames * self._habits.breadth, boosts)
         best, _ = searches.advance(scores[:, : frames.max()].float(), frames, self._habits, finish=True)
         check_width(searches.streams, first)
         return hypotheses(self._graph, searches, best, self._lattice_beam)

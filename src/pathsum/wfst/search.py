@@ -26,7 +26,7 @@ LEAST_SCRATCH = 1 << 14
 MOST_SCRATCH = 1 << 26
 """In candidates of one frame."""
 LEAST_ROOM = 1 << 13
-FIRST_NODES_A_FRAME, FIRST_LINKS_A_FRAME = 96, 256
+FIRST_NODES_A_FRAME, FIRST_LINKS_A_FRAME, NARROW_ARCS_A_FRAME = 96, 256, 1000
 """Guesses that suit a narrow search. A wide one fills that in a few frames, and so tells its own rate."""
 
 
@@ -59,6 +59,11 @@ class Habits:
         self.scratch = _power_of_two(_widest(streams) * 1.5)
         self.arcs_a_frame = streams["followed"].sum() / max((streams["frame"] - streams["skipped"]).sum(), 1)
 
+    @property
+    def breadth(self) -> int:
+        """How many narrow searches it was worth."""
+        return max(int(self.arcs_a_frame / NARROW_ARCS_A_FRAME), 1)
+
     def room_for(self, streams: Array) -> int:
         return min(max(self.scratch, _power_of_two(_widest(streams)), LEAST_SCRATCH), MOST_SCRATCH)
 
@@ -83,7 +88,7 @@ class Searches:
 
     @staticmethod
     def start(tables: Tables, first_record: Array, frames: Array, boosts: list[Boost | None]) -> "Searches":
-        """Streams before their first frame, with room for about so many frames each."""
+        """Streams before their first frame, each with room for about so many frames of a narrow search."""
         streams = _records(np.repeat(_plain(first_record), len(frames), 0))
         backend = kernels.load("wfst", tables.arcs.device)
         usual = backend.USUAL_HISTORY
