@@ -3,6 +3,7 @@
 import dataclasses
 
 import numpy as np
+from triton.language import core
 from triton.runtime import interpreter
 from triton.runtime.interpreter import GridExecutor, InterpretedFunction, InterpreterBuilder, ReduceOps, ScanOps
 
@@ -36,6 +37,26 @@ def _remember_types():
     interpreter._get_np_dtype = numpy_type
 
 
+def _remember_shapes():
+    """Half of its time would go to working out the same few shapes, for every value."""
+    blocks, tensors, make_block, make_tensor = {}, {}, core.block_type.__init__, core.tensor.__init__
+
+    def block(self, element_ty, shape):
+        key = element_ty.name, *[getattr(size, "value", size) for size in shape]
+        if key not in blocks:
+            make_block(self, element_ty, shape)
+            blocks[key] = dict(vars(self))
+        vars(self).update(blocks[key])
+
+    def tensor(self, handle, type):
+        if type.name not in tensors:
+            make_tensor(self, None, type)
+            tensors[type.name] = dict(vars(self))
+        vars(self).update(tensors[type.name], handle=handle)
+
+    core.block_type.__init__, core.tensor.__init__ = block, tensor
+
+
 def _reduce(self, inputs):
     """Only `keys.higher` is a reduction of our own. Element by element it would take minutes."""
     assert self.combine_fn.__name__ == "higher"
@@ -59,6 +80,7 @@ def _scan(self, inputs):
 def prepare():
     _set_up_once_a_launch()
     _remember_types()
+    _remember_shapes()
     ReduceOps.generic_reduce, ScanOps.generic_scan = _reduce, _scan
     # Outside debug mode it works out every sum's overflow, and then ignores it.
     builder = interpreter.interpreter_builder

@@ -99,25 +99,29 @@ def decoding_calls():
     kernels.settle(streams, tables, tables.arcs)
 
 
-def main(name):
-    torch.version.hip = "7" if TARGETS[name].backend == "hip" else None
+def launches():
+    """For each kernel, the warps and arguments of one launch for each of its types and constants."""
     modules = [importlib.import_module(found.name) for found in pkgutil.iter_modules(gpu.__path__, gpu.__name__ + ".")]
-    waiting = {value for module in modules for value in vars(module).values() if isinstance(value, Kernel)}
+    found = {value: {} for module in modules for value in vars(module).values() if isinstance(value, Kernel)}
 
-    def launch(kernel, programs, warps, *arguments):
-        # One target gets every type and size of the calls. The others get each kernel once.
-        if name == "sm_90" or kernel in waiting:
-            assert compile_launch(kernel, warps, arguments).kernel
-        waiting.discard(kernel)
+    def record(kernel, programs, warps, *arguments):
+        key = warps, *[each.dtype for each in arguments[: kernel.pointers]], *arguments[kernel.first_constant :]
+        found[kernel][key] = warps, arguments
 
-    Kernel.__call__, pathsum.kernels.backend = launch, lambda device: "gpu"
+    Kernel.__call__, pathsum.kernels.backend = record, lambda device: "gpu"
+    for calls in (loss_calls, line_calls, joiner_calls, search_calls, decoding_calls):
+        calls()
+    return {kernel: list(forms.values()) for kernel, forms in found.items()}
+
+
+def main(name):
+    """Every target compiles every kernel, and the targets share out its forms."""
+    torch.version.hip = "7" if TARGETS[name].backend == "hip" else None
     pretend_card(name)
-    loss_calls()
-    line_calls()
-    joiner_calls()
-    search_calls()
-    decoding_calls()
-    assert not waiting, f"no call launches {[kernel.jit.__name__ for kernel in waiting]}"
+    for kernel, forms in launches().items():
+        assert forms, f"no call launches {kernel.jit.__name__}"
+        for warps, arguments in forms[list(TARGETS).index(name) :: len(TARGETS)] or forms[:1]:
+            assert compile_launch(kernel, warps, arguments).kernel
 
 
 if __name__ == "__main__":
