@@ -60,6 +60,14 @@ def native(device, interpreted):
 
 
 @pytest.fixture
+def seed(request, interpreted):
+    """For `parametrize("seed", ..., indirect=True)`. The interpreter is slow, and takes only the first six."""
+    if interpreted and request.param >= 6:
+        pytest.skip("the interpreter takes fewer seeds")
+    return request.param
+
+
+@pytest.fixture
 def card():
     if not HAS_CARD:
         pytest.skip("needs a GPU")

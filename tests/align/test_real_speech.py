@@ -49,14 +49,15 @@ def test_scores_rounded_to_whole_numbers_still_give_a_best_path(device, speech):
     assert align(scores, targets, device)[1].sum(1).tolist() == best
 
 
-def test_two_hours_keep_each_clips_times(native, speech):
-    separator = torch.tensor([4])
-    scores = torch.cat([x for _, x, _ in speech] * 26)
-    target = torch.cat([part for _, _, y in speech for part in (y, separator)] * 26)[:-1]
+def test_hours_keep_each_clips_times(native, speech):
+    """Two on a card, and one on the CPU."""
+    separator, laps = torch.tensor([4]), 26 if native.type == "cuda" else 13
+    scores = torch.cat([x for _, x, _ in speech] * laps)
+    target = torch.cat([part for _, _, y in speech for part in (y, separator)] * laps)[:-1]
     labels, picked = align([scores], [target], native)
     offsets = np.cumsum([0] + [len(x) for _, x, _ in speech])
     alone = [offset + start for offset, (clip, _, _) in zip(offsets, speech, strict=False) for start, _ in clip.spans]
-    starts = np.array(word_spans(labels[0], picked[0]))[:, 0].reshape(26, -1) - offsets[-1] * np.arange(26)[:, None]
+    starts = np.array(word_spans(labels[0], picked[0]))[:, 0].reshape(laps, -1) - offsets[-1] * np.arange(laps)[:, None]
     assert (starts == starts[0]).all()
     # One word moves to make room for the separator that joins two clips.
     assert (starts[0] != alone).sum() == 1

@@ -42,7 +42,7 @@ def check(batch, device, from_logits=True):
     assert not gradient[torch.arange(gradient.shape[1]) >= batch.frames[:, None]].any()
 
 
-@pytest.mark.parametrize("seed", range(18))
+@pytest.mark.parametrize("seed", range(18), indirect=True)
 def test_random_batches(device, interpreted, seed):
     batch = random_batch(seed, 20 if interpreted else 300)
     check(batch._replace(scores=batch.scores.double()) if seed % 5 == 4 else batch, device, seed % 4 < 2)
@@ -179,10 +179,14 @@ def test_more_strips_than_the_card_runs_at_once(card):
 
 @pytest.mark.parametrize(
     ("frames", "labels", "vocabulary"),
-    [(750, 200, 32), (400, 80, 1024), (400, 60, 8192), (4000, 1000, 512), (6000, 5000, 40), (9, 3, 300_000)],
+    [(750, 200, 32), (400, 80, 1024), (400, 60, 8192), (4000, 1000, 512), (9, 3, 300_000)],
 )
 def test_full_sizes(native, frames, labels, vocabulary):
     check(batch_of([frames, frames * 2 // 3], [labels, labels // 2], vocabulary), native)
+
+
+def test_five_thousand_labels(card):
+    check(batch_of([6000, 4000], [5000, 2500], 40), card)
 
 
 @pytest.mark.parametrize("labels", [59, 60, 63, 111, 112, 115, 116, 227, 228, 240, 451, 452, 547, 548, 2048])

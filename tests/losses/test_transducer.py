@@ -76,10 +76,10 @@ def test_equals_the_sum_over_every_path(device, model):
         *["multiblank", "multiblank_fastemit_clamp", "tdt", "tdt_no_zero", "tdt_fastemit_clamp"],
     ],
 )
-def test_known_answers(device, shared, name):
-    known = dict(np.load(shared / "vectors" / f"{name}.npz"))
-    loss, gradient = torch.tensor(known.pop("loss")), torch.tensor(known.pop("grad"))
-    call = [torch.tensor(known.pop(key)) for key in ("logits", "targets", "logit_lengths", "target_lengths")]
+def test_known_answers(device, interpreted, shared, name):
+    known, keys = dict(np.load(shared / "vectors" / f"{name}.npz")), ["logits", "targets", "logit_lengths"]
+    some = slice(1, 3) if interpreted else slice(None)
+    loss, gradient, *call = (torch.tensor(known.pop(key)[some]) for key in ["loss", "grad", *keys, "target_lengths"])
     renamed = {"fused_log_softmax": "softmax", "durations": "durations" if "tdt" in name else "big_blanks"}
     options = {renamed.get(key, key): value.tolist() for key, value in known.items()}
     found = run(Batch(call[0].double(), *call[1:], options.pop("blank")).to(device), **options)

@@ -104,7 +104,7 @@ def test_compiles_as_one_graph(native, variant):
     def model(logits, *call):
         return loss_of(2 * logits, *call, clamp=0.5, fastemit_lambda=0.1, inplace=True, **variant)
 
-    fast = compiled(model, native)
+    fast = compiled(model, native, is_large=True)
     for frames, labels in [([9, 5], [3, 2]), ([12, 7, 8], [20, 2, 0])]:
         batch = lattice_of(frames, labels, 7, variant).to(native)
         assert_close(step(batch, fast), step(batch, model))
