@@ -57,6 +57,19 @@ def _remember_shapes():
     core.block_type.__init__, core.tensor.__init__ = block, tensor
 
 
+def _keep_comparisons_boolean():
+    """It gives them their operands' type, and from Triton 3.9 refuses that as a mask."""
+    apply = InterpreterBuilder.binary_op
+
+    def binary_op(self, *arguments):
+        result = apply(self, *arguments)
+        if result.data.dtype == np.bool_:
+            result.dtype = core.int1
+        return result
+
+    InterpreterBuilder.binary_op = binary_op
+
+
 def _reduce(self, inputs):
     """Only `keys.higher` is a reduction of our own. Element by element it would take minutes."""
     assert self.combine_fn.__name__ == "higher"
@@ -81,6 +94,7 @@ def prepare():
     _set_up_once_a_launch()
     _remember_types()
     _remember_shapes()
+    _keep_comparisons_boolean()
     ReduceOps.generic_reduce, ScanOps.generic_scan = _reduce, _scan
     # Outside debug mode it works out every sum's overflow, and then ignores it.
     builder = interpreter.interpreter_builder
