@@ -1,15 +1,19 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 12 --dist worksteal
 # Without cached bytecode, each process that the tests start would compile torch's Python anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint wheel-check
+.PHONY: demo test test-all lint wheel-check
 
 demo: .venv/installed
 	$(BIN)/pathsum align examples/sample.flac examples/sample.txt
 
 test: .venv/installed
-	$(BIN)/pytest -q -n auto --maxprocesses 12 --dist worksteal
+	$(PYTEST) -m "not slow"
+
+test-all: .venv/installed
+	$(PYTEST)
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -5,11 +5,13 @@ import shutil
 import warnings
 
 import torch
+from torch._inductor import config
 
 
 def compiled(function, device, is_large=False):
     """On the CPU, Inductor needs a C++ compiler, and is slow on a large graph: then stop after tracing both passes."""
     torch.compiler.reset()
+    config.cpp.vec_isa_ok = False  # Probing the CPU for vector code takes longer than all the compiling.
     can_build = device.type == "cuda" or (shutil.which("g++") and not is_large)
     return torch.compile(function, fullgraph=True, backend="inductor" if can_build else "aot_eager")
 

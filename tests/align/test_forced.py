@@ -86,7 +86,7 @@ def test_every_float_type_and_stride(device, dtype):
         check(batch._replace(scores=scores), device)
 
 
-@pytest.mark.parametrize("labels", [63, 64, 511, 512, 1023, 1024, 1280, 4500])
+@pytest.mark.parametrize("labels", [63, 64, 511, 512, 1023, 1024, 1280, pytest.param(4500, marks=pytest.mark.slow)])
 def test_full_sizes(native, labels):
     check(batch_of([labels * 10 // 3, labels * 2], [labels, labels - 1], 32), native)
 
@@ -97,6 +97,7 @@ def test_more_than_two_to_the_31_cells(native):
     assert not scores.any()
 
 
+@pytest.mark.slow
 def test_an_hour_loses_nothing_to_rounding(native):
     """The planted path wins each frame by 1e-4, far below float32's step at the path's total."""
     frames, count = 180_000, 50_000

@@ -49,9 +49,9 @@ def test_scores_rounded_to_whole_numbers_still_give_a_best_path(device, speech):
     assert align(scores, targets, device)[1].sum(1).tolist() == best
 
 
-def test_hours_keep_each_clips_times(native, speech):
-    """Two on a card, and one on the CPU."""
-    separator, laps = torch.tensor([4]), 26 if native.type == "cuda" else 13
+@pytest.mark.slow
+def test_two_hours_keep_each_clips_times(native, speech):
+    separator, laps = torch.tensor([4]), 26
     scores = torch.cat([x for _, x, _ in speech] * laps)
     target = torch.cat([part for _, _, y in speech for part in (y, separator)] * laps)[:-1]
     labels, picked = align([scores], [target], native)

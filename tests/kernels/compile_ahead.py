@@ -21,6 +21,7 @@ TARGETS = {
     "sm_90": GPUTarget("cuda", 90, 32),
     "gfx942": GPUTarget("hip", "gfx942", 64),
 }
+SHARES = {"sm_80": slice(1), "sm_90": slice(0, None, 2), "gfx942": slice(1, None, 2)}
 
 
 def pretend_card(name):
@@ -115,12 +116,12 @@ def launches():
 
 
 def main(name):
-    """Every target compiles every kernel, and the targets share out its forms."""
+    """Every target compiles every kernel, and sm_90 and gfx942 share out its forms."""
     torch.version.hip = "7" if TARGETS[name].backend == "hip" else None
     pretend_card(name)
     for kernel, forms in launches().items():
         assert forms, f"no call launches {kernel.jit.__name__}"
-        for warps, arguments in forms[list(TARGETS).index(name) :: len(TARGETS)] or forms[:1]:
+        for warps, arguments in forms[SHARES[name]] or forms[:1]:
             assert compile_launch(kernel, warps, arguments).kernel
 
 

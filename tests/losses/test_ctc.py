@@ -185,8 +185,9 @@ def test_full_sizes(native, frames, labels, vocabulary):
     check(batch_of([frames, frames * 2 // 3], [labels, labels // 2], vocabulary), native)
 
 
-def test_five_thousand_labels(card):
-    check(batch_of([6000, 4000], [5000, 2500], 40), card)
+@pytest.mark.slow
+def test_five_thousand_labels(native):
+    check(batch_of([6000, 4000], [5000, 2500], 40), native)
 
 
 @pytest.mark.parametrize("labels", [59, 60, 63, 111, 112, 115, 116, 227, 228, 240, 451, 452, 547, 548, 2048])

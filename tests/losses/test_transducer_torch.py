@@ -144,7 +144,9 @@ def test_validation_costs_one_sync(card, validate):
     assert len(syncs) == validate
 
 
-@pytest.mark.parametrize("loss", ["rnnt", "multiblank", "tdt", "joint", "pruned"])
+@pytest.mark.parametrize(
+    "loss", ["rnnt", *(pytest.param(name, marks=pytest.mark.slow) for name in ["multiblank", "tdt", "joint", "pruned"])]
+)
 def test_the_example_learns_its_task(loss):
     example = runpy.run_path(Path(__file__).parents[2] / "examples" / "train_transducer.py")
     losses, accuracy = example["train"](loss)

@@ -52,6 +52,7 @@ def test_word_times_are_the_expected_ones(align, shared, emissions, tokens):
         assert all(0 < word.score <= 1 for word in words)
 
 
+@pytest.mark.slow
 def test_long_audio_does_not_drift(aligner, shared):
     clips, reports = list(read_clips(shared).items())[:8], []
     parts = [speech.audio.read_audio(shared / "speech" / "audio" / f"{name}.flac", 16000) for name, _ in clips]

@@ -110,6 +110,19 @@ def test_so_do_wide_ones_with_lattices(card, real_graph, real_scores):
     assert [each.lattice.nbest(3) for each in many] == [each.lattice.nbest(3) for each in few] * 5
 
 
+@pytest.mark.parametrize("beam", [1e-3, 10.0], ids=["few survive", "all survive"])
+def test_a_second_search_starts_with_room_for_the_tokens_of_the_first(beam):
+    """However many arcs it followed."""
+    ends = np.arange(1, 3001)
+    sources, targets, weights = np.append(0 * ends, ends), np.append(ends, 0 * ends), np.append(ends, 0 * ends) / 1e3
+    graph = Graph.from_arcs(sources, targets, 1 + 0 * sources, 0 * sources, weights, np.zeros(3001))
+    decoder, scores = Decoder(graph, beam=beam, min_active=0), torch.zeros(1, 40, 1)
+    first, second = (decoder.decode(scores)[0] for _ in range(2))
+    assert first == second
+    assert (first.statistics.repeated_frames > 0, second.statistics.repeated_frames) == (beam > 1, 0)
+    assert (decoder._habits.breadth > 1) == (beam > 1)
+
+
 def test_a_path_of_many_epsilons_is_read_whole(device):
     arcs = [(state, state + 1, 0, state + 1, -0.5) for state in range(14)]
     (found,) = Decoder(graph_of(Fst(arcs, {14: 0.0}), device)).decode(torch.zeros(1, 0, 1, device=device))
@@ -205,7 +218,9 @@ def test_a_skipped_blank_still_parts_equal_tokens(device, threshold, skipped):
     assert (found.cost, found.statistics.skipped_frames) == (pytest.approx(0.015), skipped)
 
 
-@pytest.mark.parametrize(("search_name", "scale"), [("narrow", 1.0), ("wide", 0.25)])
+@pytest.mark.parametrize(
+    ("search_name", "scale"), [("narrow", 1.0), pytest.param("wide", 0.25, marks=pytest.mark.slow)]
+)
 def test_real_speech_costs_no_more_than_kaldis(native, real_graph, real_scores, kaldi, search_name, scale):
     names, scores, lengths = real_scores
     found = Decoder(real_graph.to(native), acoustic_scale=scale).decode(scores.to(native), lengths)

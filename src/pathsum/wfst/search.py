@@ -26,7 +26,7 @@ LEAST_SCRATCH = 1 << 14
 MOST_SCRATCH = 1 << 26
 """In candidates of one frame."""
 LEAST_ROOM = 1 << 13
-FIRST_NODES_A_FRAME, FIRST_LINKS_A_FRAME, NARROW_ARCS_A_FRAME = 96, 256, 1000
+FIRST_NODES_A_FRAME, FIRST_LINKS_A_FRAME, NARROW_TOKENS = 96, 256, 100
 """Guesses that suit a narrow search. A wide one fills that in a few frames, and so tells its own rate."""
 
 
@@ -54,15 +54,14 @@ class Habits:
 
     scratch: int = 0
     arcs_a_frame: float = 0.0
+    breadth: int = 1
+    """It kept as many tokens as so many narrow searches."""
 
     def learn(self, streams: Array) -> None:
         self.scratch = _power_of_two(_widest(streams) * 1.5)
-        self.arcs_a_frame = streams["followed"].sum() / max((streams["frame"] - streams["skipped"]).sum(), 1)
-
-    @property
-    def breadth(self) -> int:
-        """How many narrow searches it was worth."""
-        return max(int(self.arcs_a_frame / NARROW_ARCS_A_FRAME), 1)
+        frames = max((streams["frame"] - streams["skipped"]).sum(), 1)
+        self.arcs_a_frame = streams["followed"].sum() / frames
+        self.breadth = max(int(streams["kept"].sum() // (frames * NARROW_TOKENS)), 1)
 
     def room_for(self, streams: Array) -> int:
         return min(max(self.scratch, _power_of_two(_widest(streams)), LEAST_SCRATCH), MOST_SCRATCH)

@@ -1,4 +1,4 @@
-"""WFST search: a program takes a stream through many frames, and one launch takes all streams through all."""
+"""WFST search: one launch takes the streams through all their frames, a stream to a program."""
 
 import functools
 
