@@ -111,12 +111,12 @@ def test_so_do_wide_ones_with_lattices(card, real_graph, real_scores):
 
 
 @pytest.mark.parametrize("beam", [1e-3, 10.0], ids=["few survive", "all survive"])
-def test_a_second_search_starts_with_room_for_the_tokens_of_the_first(beam):
+def test_a_second_search_starts_with_room_for_the_tokens_of_the_first(native, beam):
     """However many arcs it followed."""
     ends = np.arange(1, 3001)
     sources, targets, weights = np.append(0 * ends, ends), np.append(ends, 0 * ends), np.append(ends, 0 * ends) / 1e3
     graph = Graph.from_arcs(sources, targets, 1 + 0 * sources, 0 * sources, weights, np.zeros(3001))
-    decoder, scores = Decoder(graph, beam=beam, min_active=0), torch.zeros(1, 40, 1)
+    decoder, scores = Decoder(graph.to(native), beam=beam, min_active=0), torch.zeros(1, 40, 1, device=native)
     first, second = (decoder.decode(scores)[0] for _ in range(2))
     assert first == second
     assert (first.statistics.repeated_frames > 0, second.statistics.repeated_frames) == (beam > 1, 0)

@@ -26,7 +26,7 @@ LEAST_SCRATCH = 1 << 14
 MOST_SCRATCH = 1 << 26
 """In candidates of one frame."""
 LEAST_ROOM = 1 << 13
-FIRST_NODES_A_FRAME, FIRST_LINKS_A_FRAME, NARROW_TOKENS = 96, 256, 100
+FIRST_NODES_A_FRAME, FIRST_LINKS_A_FRAME, NARROW_TOKENS = 96, 256, 64
 """Guesses that suit a narrow search. A wide one fills that in a few frames, and so tells its own rate."""
 
 
