@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import pytest
 import torch
 
 
@@ -33,6 +34,10 @@ def batch_of(frames, labels, vocabulary, blank=0, dtype=torch.float32, spread=1.
     padding = torch.arange(targets.shape[1]) >= labels[:, None]
     targets[padding] = torch.tensor([-1, 2**40, 0])[torch.randint(3, (int(padding.sum()),))]
     return Batch(scores, targets, frames, labels, blank)
+
+
+def seeds(count):
+    return [pytest.param(seed, marks=[pytest.mark.slow_if_interpreted] * (seed >= 6)) for seed in range(count)]
 
 
 def random_batch(seed, most_frames, must_fit=False):

@@ -21,6 +21,11 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # The workers fill the cores; more thre
 gc.set_threshold(50_000)
 
 
+def pytest_itemcollected(item):
+    if item.get_closest_marker("slow_if_interpreted") and item.callspec.params["device"] == "triton" and not HAS_CARD:
+        item.add_marker("slow")
+
+
 @pytest.fixture(autouse=True)
 def _seeded_with_poisoned_scratch():
     """In deterministic mode torch fills every `empty` tensor with NaN, or the largest integer."""
@@ -57,14 +62,6 @@ def native(device, interpreted):
     if interpreted:
         pytest.skip("too large for Triton's interpreter")
     return device
-
-
-@pytest.fixture
-def seed(request, interpreted):
-    """For `parametrize("seed", ..., indirect=True)`. The interpreter is slow, and takes only the first six."""
-    if interpreted and request.param >= 6:
-        pytest.skip("the interpreter takes fewer seeds")
-    return request.param
 
 
 @pytest.fixture

@@ -8,11 +8,11 @@ import torch
 from torch._inductor import config
 
 
-def compiled(function, device, is_large=False):
-    """On the CPU, Inductor needs a C++ compiler, and is slow on a large graph: then stop after tracing both passes."""
+def compiled(function, device, builds=True):
+    """On the CPU, Inductor is slow and needs a C++ compiler. Without one, or `builds`, both passes are only traced."""
     torch.compiler.reset()
     config.cpp.vec_isa_ok = False  # Probing the CPU for vector code takes longer than all the compiling.
-    can_build = device.type == "cuda" or (shutil.which("g++") and not is_large)
+    can_build = device.type == "cuda" or (shutil.which("g++") and builds)
     return torch.compile(function, fullgraph=True, backend="inductor" if can_build else "aot_eager")
 
 

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 import pathsum
 from pathsum.align.forced import best_paths_operator
-from tests.batches import Batch, batch_of, layouts, random_batch
+from tests.batches import Batch, batch_of, layouts, random_batch, seeds
 from tests.reference import ctc as reference
 from tests.tracing import captured, compiled, host_syncs
 
@@ -43,7 +43,7 @@ def scheme(request, device, interpreted, monkeypatch):
         monkeypatch.setattr(module, "BOUNDARY_BYTES", 2**30 if request.param == "tiles" else 0)
 
 
-@pytest.mark.parametrize("seed", range(12), indirect=True)
+@pytest.mark.parametrize("seed", seeds(12))
 def test_random_batches_with_ties(device, interpreted, scheme, seed):
     batch = random_batch(seed, 36 if interpreted else 900, must_fit=True)
     check(batch._replace(scores=batch.scores.round()) if seed % 4 else batch, device)

@@ -1,4 +1,4 @@
-"""Compile, without a card, each kernel that some calls would launch. Run with a target's name."""
+"""Compile, without a card, each kernel that some calls would launch. Run with a target's name and a share."""
 
 import importlib
 import pkgutil
@@ -21,7 +21,7 @@ TARGETS = {
     "sm_90": GPUTarget("cuda", 90, 32),
     "gfx942": GPUTarget("hip", "gfx942", 64),
 }
-SHARES = {"sm_80": slice(1), "sm_90": slice(0, None, 2), "gfx942": slice(1, None, 2)}
+SHARES = {"all": slice(None), "even": slice(0, None, 2), "odd": slice(1, None, 2)}
 
 
 def pretend_card(name):
@@ -95,8 +95,9 @@ def decoding_calls():
     kernels = pathsum.kernels.load("wfst", torch.device("cuda"))
     tables = pathsum.wfst.Graph.from_arcs([0], [0], [1], [0], [0], [0])._tables
     streams = torch.zeros(1, len(STREAM), dtype=torch.long)
-    kernels.advance(streams, tables, torch.zeros(1, 1, 1), 1024, 10**5)
-    kernels.prune_links(streams, tables, 1024, 0)
+    for arcs_a_frame in (10**5, 0):
+        kernels.advance(streams, tables, torch.zeros(1, 1, 1), 1024, arcs_a_frame)
+        kernels.prune_links(streams, tables, 1024, arcs_a_frame)
     kernels.settle(streams, tables, tables.arcs)
 
 
@@ -115,15 +116,15 @@ def launches():
     return {kernel: list(forms.values()) for kernel, forms in found.items()}
 
 
-def main(name):
-    """Every target compiles every kernel, and sm_90 and gfx942 share out its forms."""
+def main(name, share):
+    """Compile that share of each kernel's forms, and one at least."""
     torch.version.hip = "7" if TARGETS[name].backend == "hip" else None
     pretend_card(name)
     for kernel, forms in launches().items():
         assert forms, f"no call launches {kernel.jit.__name__}"
-        for warps, arguments in forms[SHARES[name]] or forms[:1]:
+        for warps, arguments in forms[SHARES[share]] or forms[:1]:
             assert compile_launch(kernel, warps, arguments).kernel
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(*sys.argv[1:])

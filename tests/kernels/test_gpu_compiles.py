@@ -5,11 +5,13 @@ from pathlib import Path
 
 import pytest
 
+WHOLE = [pytest.param(target, "all", marks=pytest.mark.slow) for target in ("sm_80", "sm_90", "gfx942")]
 
-@pytest.mark.parametrize("target", [pytest.param("sm_80", marks=pytest.mark.slow), "sm_90", "gfx942"])
-def test_every_kernel_compiles(target):
+
+@pytest.mark.parametrize(("target", "share"), [("sm_90", "even"), ("gfx942", "odd"), *WHOLE])
+def test_every_kernel_compiles(target, share):
     pytest.importorskip("triton")
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, Path(__file__).with_name("compile_ahead.py"), target]
+    command = [sys.executable, Path(__file__).with_name("compile_ahead.py"), target, share]
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-4000:]

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 import pathsum
 from pathsum.kernels.ctc_problem import Ctc
-from tests.batches import Batch, batch_of, layouts, random_batch
+from tests.batches import Batch, batch_of, layouts, random_batch, seeds
 from tests.reference import ctc as reference
 
 
@@ -42,7 +42,7 @@ def check(batch, device, from_logits=True):
     assert not gradient[torch.arange(gradient.shape[1]) >= batch.frames[:, None]].any()
 
 
-@pytest.mark.parametrize("seed", range(18), indirect=True)
+@pytest.mark.parametrize("seed", seeds(18))
 def test_random_batches(device, interpreted, seed):
     batch = random_batch(seed, 20 if interpreted else 300)
     check(batch._replace(scores=batch.scores.double()) if seed % 5 == 4 else batch, device, seed % 4 < 2)

@@ -161,7 +161,7 @@ def test_gradcheck(native):
 
 def test_compiles_as_one_graph(native):
     batch = batch_on(native, [9, 5], [6, 2])
-    assert_close(trained(compiled(recipe, native, is_large=True), batch), trained(recipe, batch))
+    assert_close(trained(compiled(recipe, native, builds=False), batch), trained(recipe, batch))
 
 
 def test_syncs_graph_capture_and_the_same_bits(card):

@@ -76,9 +76,11 @@ def test_equals_the_sum_over_every_path(device, model):
         *["multiblank", "multiblank_fastemit_clamp", "tdt", "tdt_no_zero", "tdt_fastemit_clamp"],
     ],
 )
-def test_known_answers(device, interpreted, shared, name):
+@pytest.mark.parametrize(
+    "some", [slice(1, 3), pytest.param(slice(None), marks=pytest.mark.slow_if_interpreted)], ids=["two", "all"]
+)
+def test_known_answers(device, shared, name, some):
     known, keys = dict(np.load(shared / "vectors" / f"{name}.npz")), ["logits", "targets", "logit_lengths"]
-    some = slice(1, 3) if interpreted else slice(None)
     loss, gradient, *call = (torch.tensor(known.pop(key)[some]) for key in ["loss", "grad", *keys, "target_lengths"])
     renamed = {"fused_log_softmax": "softmax", "durations": "durations" if "tdt" in name else "big_blanks"}
     options = {renamed.get(key, key): value.tolist() for key, value in known.items()}

@@ -100,11 +100,12 @@ def test_autocast(device):
 
 
 @each_variant
-def test_compiles_as_one_graph(native, variant):
+@pytest.mark.parametrize("builds", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["traced", "built"])
+def test_compiles_as_one_graph(native, variant, builds):
     def model(logits, *call):
         return loss_of(2 * logits, *call, clamp=0.5, fastemit_lambda=0.1, inplace=True, **variant)
 
-    fast = compiled(model, native, is_large=True)
+    fast = compiled(model, native, builds)
     for frames, labels in [([9, 5], [3, 2]), ([12, 7, 8], [20, 2, 0])]:
         batch = lattice_of(frames, labels, 7, variant).to(native)
         assert_close(step(batch, fast), step(batch, model))
