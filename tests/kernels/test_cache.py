@@ -12,7 +12,7 @@ import pytest
 import pathsum
 from pathsum.cli import main
 from pathsum.kernels.cpu.cache import DiskCache
-from pathsum.kernels.cpu.launch import kernel
+from pathsum.kernels.cpu.launch import kernel, step
 
 AT_ONCE = """
 import multiprocessing, numba, torch, pathsum
@@ -92,3 +92,9 @@ def test_eight_processes_compile_at_once_in_a_read_only_install(tmp_path):
 def test_a_bad_warmup_is_refused(words, message, capsys):
     assert main(["warmup", *words]) == 1
     assert message in capsys.readouterr().err
+
+
+def test_a_step_is_compiled_once_whatever_constants_it_gets():
+    after = step(lambda count: count + 1)
+    assert numba.njit(lambda count: after(0) * after(1) * after(count))(4) == 10
+    assert after.signatures == [(numba.int64,)]

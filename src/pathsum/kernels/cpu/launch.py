@@ -25,8 +25,16 @@ _LIBC = ctypes.CDLL(None) if hasattr(mmap, "MADV_HUGEPAGE") else None
 _HUGE_PAGE = 2 << 20
 _HALF_STORAGE = {torch.float16: torch.uint16, torch.bfloat16: torch.int16}
 
-step = numba.njit(forceinline=True, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, _nrt=False)
-"""Decorator for a part of a kernel. It cannot allocate, and so counts no references."""
+
+def step(function: Callable[..., Any]) -> Any:
+    """Decorator for a part of a kernel. It cannot allocate, and so counts no references."""
+    compiled = numba.njit(
+        function, forceinline=True, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, _nrt=False
+    )
+    # Numba would compile it again for each constant, such as a counter's first 0. Inlining folds those in any case.
+    typed = compiled.get_call_template
+    compiled.get_call_template = lambda kinds, named: typed(tuple(map(numba.types.unliteral, kinds)), named)
+    return compiled
 
 
 def kernel(function: Callable[..., Any]) -> Any:
