@@ -22,6 +22,7 @@ gc.set_threshold(50_000)
 
 
 def pytest_itemcollected(item):
+    """Runs before `-m` selects."""
     if item.get_closest_marker("slow_if_interpreted") and item.callspec.params["device"] == "triton" and not HAS_CARD:
         item.add_marker("slow")
 

@@ -27,6 +27,7 @@ BOOSTS, BOOST_COUNT = map(_field, ("boosts", "boost_count"))
 
 # The scratch is columns of `room` int32 each. A candidate has an entry in each of these:
 COSTS, STATES, ARCS, SOURCES, HOLDERS, RANKS = map(tl.constexpr, range(6))
+"""Until pruning fills the ranks, merging keeps there its list of the candidates that need another try."""
 BESTS = tl.constexpr(6)
 """Two columns, as int64. The candidate that holds a state's slot keeps here the cost and place of its winner."""
 # The frontier lists the tokens or winners whose arcs are next: where each one's arcs begin among them all, its first
