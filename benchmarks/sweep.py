@@ -20,6 +20,8 @@ PLAIN, ALONE, SKEWED, TRANSPOSED = LAYOUTS = ["batch", "batch 1", "one long amon
 BATCH = {"cuda": 16, "cpu": 4}
 ROWS, BEAMS, K = 100, 4, 5
 REPEATS, HEAD_START = 4, 6_000_000
+LONG_SECONDS = {"cuda": 0.1, "cpu": 2.0}
+"""A longer call is timed once. On the CPU, faults on fresh memory can add half a second to any one call."""
 """The head start is in the GPU's cycles."""
 
 
@@ -120,7 +122,9 @@ def _once(call, device):
 
 def _seconds(call, device):
     first = _once(call, device)
-    return first if first > 0.1 else min(first, *(_once(call, device) for _ in range(REPEATS)))
+    if first > LONG_SECONDS[device.type]:
+        return first
+    return min(first, *(_once(call, device) for _ in range(REPEATS)))
 
 
 def rows(device, cases):
