@@ -20,9 +20,9 @@ PLAIN, ALONE, SKEWED, TRANSPOSED = LAYOUTS = ["batch", "batch 1", "one long amon
 BATCH = {"cuda": 16, "cpu": 4}
 ROWS, BEAMS, K = 100, 4, 5
 REPEATS, HEAD_START = 4, 6_000_000
+"""The head start is in the GPU's cycles."""
 LONG_SECONDS = {"cuda": 0.1, "cpu": 2.0}
 """A longer call is timed once. On the CPU, faults on fresh memory can add half a second to any one call."""
-"""The head start is in the GPU's cycles."""
 
 
 class Problem:

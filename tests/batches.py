@@ -37,7 +37,8 @@ def batch_of(frames, labels, vocabulary, blank=0, dtype=torch.float32, spread=1.
 
 
 def seeds(count):
-    return [pytest.param(seed, marks=[pytest.mark.slow_if_interpreted] * (seed >= 6)) for seed in range(count)]
+    """The interpreter is slow, so `make test` gives it only the first six."""
+    return [seed if seed < 6 else pytest.param(seed, marks=pytest.mark.slow_if_interpreted) for seed in range(count)]
 
 
 def random_batch(seed, most_frames, must_fit=False):
