@@ -2,6 +2,7 @@
 
 import importlib
 import pkgutil
+import re
 import sys
 from types import SimpleNamespace
 
@@ -95,7 +96,7 @@ def decoding_calls():
     kernels = pathsum.kernels.load("wfst", torch.device("cuda"))
     tables = pathsum.wfst.Graph.from_arcs([0], [0], [1], [0], [0], [0])._tables
     streams = torch.zeros(1, len(STREAM), dtype=torch.long)
-    for arcs_a_frame in (10**5, 0):
+    for arcs_a_frame in (0, 10**5):
         kernels.advance(streams, tables, torch.zeros(1, 1, 1), 1024, arcs_a_frame)
         kernels.prune_links(streams, tables, 1024, arcs_a_frame)
     kernels.settle(streams, tables, tables.arcs)
@@ -116,6 +117,12 @@ def launches():
     return {kernel: list(forms.values()) for kernel, forms in found.items()}
 
 
+def swaps_a_thread(compiled):
+    """The most elements that a thread has in one compare-and-swap."""
+    sizes = re.findall(r"tt\.atomic_cas .*-> tensor<(\d+)x", compiled.asm["ttir"])
+    return max(map(int, sizes), default=0) / (compiled.metadata.num_warps * compiled.metadata.warp_size)
+
+
 def main(name, share):
     """Compile that share of each kernel's forms, and one at least."""
     torch.version.hip = "7" if TARGETS[name].backend == "hip" else None
@@ -123,7 +130,9 @@ def main(name, share):
     for kernel, forms in launches().items():
         assert forms, f"no call launches {kernel.jit.__name__}"
         for warps, arguments in forms[SHARES[share]] or forms[:1]:
-            assert compile_launch(kernel, warps, arguments).kernel
+            compiled = compile_launch(kernel, warps, arguments)
+            assert compiled.kernel
+            assert not torch.version.hip or swaps_a_thread(compiled) <= 1, "Triton 3.6 cannot compile this for AMD"
 
 
 if __name__ == "__main__":

@@ -171,8 +171,11 @@ def _processors(device: torch.device) -> int:
 
 
 def _shape(arcs_a_frame: float) -> tuple[int, int, int]:
-    """The lanes and warps of a program, and how many programs a processor gets."""
-    return (256, 8, 2) if arcs_a_frame < 4000 else (2048, 32, 1)
+    """The lanes and warps of a program, and how many programs a processor gets.
+
+    On AMD a thread gets one lane at most: before 3.7, Triton cannot compile a compare-and-swap of more there.
+    """
+    return (256, 8, 2) if arcs_a_frame < 4000 else (1024 if torch.version.hip else 2048, 32, 1)
 
 
 def buffer(like: Tensor, *shape: int) -> Tensor:
