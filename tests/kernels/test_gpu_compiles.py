@@ -12,6 +12,6 @@ WHOLE = [pytest.param(target, "all", marks=pytest.mark.slow) for target in ("sm_
 def test_every_kernel_compiles(target, share):
     pytest.importorskip("triton")
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, Path(__file__).with_name("compile_ahead.py"), target, share]
+    command = [sys.executable, "-Werror::UserWarning", Path(__file__).with_name("compile_ahead.py"), target, share]
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-4000:]

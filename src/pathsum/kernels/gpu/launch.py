@@ -19,7 +19,8 @@ class Kernel:
     """
 
     def __init__(self, function: Callable[..., None], **options: Any) -> None:
-        self.options = {"num_stages": 1, **options}
+        # The kernels are tuned with fused multiply-adds, which Triton 3.10 makes only if asked.
+        self.options = {"num_stages": 1, "enable_fp_fusion": True, **options}
         parameters = inspect.signature(function).parameters.values()
         run_time = [p.name for p in parameters if p.annotation is not tl.constexpr]
         self.pointers = sum(p.annotation is tl.tensor for p in parameters)
