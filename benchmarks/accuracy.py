@@ -10,8 +10,8 @@ import torch
 from benchmarks import decoding, peers
 from pathsum import cli
 from pathsum.speech import scoring, transcript
+from pathsum.text.vocabulary import Tokens
 from pathsum.wfst import Decoder, Graph
-from pathsum.wfst.tokens import Tokens
 
 TOKENS = decoding.SHARED / "graph" / "tokens.txt"
 

@@ -10,7 +10,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from pathsum.exercises import EXERCISES
+from pathsum.warmup.sample_inputs import EXERCISES
 
 CASES = ["import pathsum", "pathsum --help", *EXERCISES]
 IMPORT = """
@@ -21,7 +21,7 @@ print(time.perf_counter() - start)
 """
 FIRST_CALL = """
 import time, torch
-from pathsum.exercises import EXERCISES, Inputs
+from pathsum.warmup.sample_inputs import EXERCISES, Inputs
 x = torch.randn(8, 8, device="{device}", requires_grad=True)
 (x @ x).backward(x)
 start = time.perf_counter()

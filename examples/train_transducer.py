@@ -10,7 +10,7 @@ import torch
 
 import pathsum
 
-LABELS, FRAMES, MOST_LABELS, HIDDEN = 6, 20, 5, 32
+LABELS, FRAMES, MAX_LABELS, HIDDEN = 6, 20, 5, 32
 BIG_BLANKS, DURATIONS = (2, 4), (0, 1, 2, 3)
 # Each loss, with its columns: the labels, any big blanks, the blank, any durations.
 LOSSES = {
@@ -24,8 +24,8 @@ FORMS, RANGE = ("joint", "pruned"), 3
 
 def make_batch(size):
     """Sounds (B×T×LABELS), targets and their lengths. No label comes twice in a target."""
-    targets = torch.rand(size, LABELS).argsort()[:, :MOST_LABELS]
-    lengths = torch.randint(1, MOST_LABELS + 1, (size,))
+    targets = torch.rand(size, LABELS).argsort()[:, :MAX_LABELS]
+    lengths = torch.randint(1, MAX_LABELS + 1, (size,))
     sounds = 0.05 * torch.randn(size, FRAMES, LABELS)
     for sound, target, length in zip(sounds, targets, lengths, strict=True):
         sound[torch.randperm(FRAMES - 4)[:length].sort().values, target[:length]] += 1

@@ -5,7 +5,7 @@ from unittest import mock
 import pytest
 import torch
 
-import pathsum
+from pathsum._core import dispatch
 
 
 def test_importing_loads_no_compiler_and_the_cpu_needs_no_triton():
@@ -40,5 +40,5 @@ main()
 def test_another_device_goes_through_the_cpu_with_one_warning():
     scores = mock.Mock(is_cuda=False, is_cpu=False, is_meta=False, device=torch.device("xpu"))
     with pytest.warns(UserWarning, match="no kernels for xpu") as caught:
-        moved = [pathsum.kernels.within_reach(scores) for _ in range(2)]
+        moved = [dispatch.to_backend(scores) for _ in range(2)]
     assert (moved, len(caught)) == ([scores.cpu()] * 2, 1)

@@ -15,10 +15,10 @@ if _path.basename("".join(_sys.argv[:1])) not in ("pathsum", "pathsum.exe"):
     from pathsum.losses.pruned import prune, prune_ranges, pruned_rnnt_loss
     from pathsum.losses.simple import simple_rnnt_loss
     from pathsum.losses.transducer import multiblank_rnnt_loss, rnnt_loss, tdt_loss
+    from pathsum.ops.logsumexp import logsumexp
+    from pathsum.ops.topk import topk
     from pathsum.search.beam import Hypothesis, beam_search
-    from pathsum.search.logsumexp import logsumexp
     from pathsum.search.step import beam_step
-    from pathsum.search.topk import topk
 
 __version__ = "0.1.0"
 __all__ = [

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pathsum import arguments
-from pathsum.arguments import WholeNumbers
+from pathsum._core import checks
+from pathsum._core.checks import IntsLike
 from pathsum.losses.ctc import ctc_loss
 from pathsum.losses.joiner import as_joiner, joint_rnnt_loss
 from pathsum.losses.transducer import multiblank_rnnt_loss, rnnt_loss, tdt_loss
@@ -33,12 +33,12 @@ class CTCLoss(torch.nn.Module):
         validate: bool = True,
     ) -> None:
         super().__init__()
-        arguments.check_reduction(reduction)
+        checks.check_reduction(reduction)
         self.blank, self.reduction, self.zero_infinity = blank, reduction, zero_infinity
         self.from_logits, self.batch_first, self.validate = from_logits, batch_first, validate
 
     def forward(
-        self, log_probs: Tensor, targets: WholeNumbers, input_lengths: WholeNumbers, target_lengths: WholeNumbers
+        self, log_probs: Tensor, targets: IntsLike, input_lengths: IntsLike, target_lengths: IntsLike
     ) -> Tensor:
         return ctc_loss(
             log_probs, targets, input_lengths, target_lengths, self.blank, self.reduction, self.zero_infinity,
@@ -51,7 +51,7 @@ class _WithOptions(torch.nn.Module):
 
     def __init__(self, **options: Any) -> None:
         super().__init__()
-        arguments.check_reduction(options["reduction"])
+        checks.check_reduction(options["reduction"])
         self._option_names = tuple(options)
         for name, value in options.items():
             setattr(self, name, value)
@@ -65,9 +65,7 @@ class _TransducerLoss(_WithOptions):
         super().__init__(**options)
         self._function = function
 
-    def forward(
-        self, logits: Tensor, targets: WholeNumbers, logit_lengths: WholeNumbers, target_lengths: WholeNumbers
-    ) -> Tensor:
+    def forward(self, logits: Tensor, targets: IntsLike, logit_lengths: IntsLike, target_lengths: IntsLike) -> Tensor:
         return self._function(logits, targets, logit_lengths, target_lengths, **self._options())
 
 
@@ -203,9 +201,9 @@ class JointRNNTLoss(_WithOptions):
         self,
         encoder_out: Tensor,
         predictor_out: Tensor,
-        targets: WholeNumbers,
-        logit_lengths: WholeNumbers,
-        target_lengths: WholeNumbers,
+        targets: IntsLike,
+        logit_lengths: IntsLike,
+        target_lengths: IntsLike,
         *,
         ranges: Tensor | None = None,
     ) -> Tensor:

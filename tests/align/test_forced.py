@@ -35,7 +35,7 @@ def scheme(request, device, interpreted, monkeypatch):
             pytest.skip("only the GPU groups its tiles")
         monkeypatch.setattr(module, "LEAST_SPAN", 1024 if request.param == "one pass" else 1)
     elif request.param != "one pass":
-        monkeypatch.setattr(module, "MOST_LANES", 0)
+        monkeypatch.setattr(module, "MAX_LANES", 0)
         monkeypatch.setattr(module, "TILE_LANES", 4 if interpreted else 32)
         monkeypatch.setattr(module, "strip_shape", lambda lanes: (2, 1))
         monkeypatch.setattr(module, "TILE_FRAMES", 8 if interpreted else 24)

@@ -6,7 +6,6 @@ import torch
 
 import pathsum
 from pathsum import kernels
-from pathsum.kernels import line_blocks
 from tests.reference import lines as reference
 
 OPTIONS = {"separator": 1, "word_starts": (), "gap_penalty": 3.0, "word_gap_penalty": 4.0, "skip_lines": True}
@@ -66,7 +65,7 @@ def test_tiles_and_coarse_grids_change_nothing(device, interpreted, monkeypatch,
             backend = kernels.load("lines", device)
             for name, value in {"TILE_FRAMES": 8, "TILE_LANES": 16, "BORDER_BYTES": border_bytes}.items():
                 patch.setattr(backend, name, value)
-            patch.setattr(line_blocks, "PARTS", parts)
+            patch.setattr(layout, "PARTS", parts)
             assert pathsum.align_lines(scores.to(device), lines, **OPTIONS) == whole
             assert not any(whole.spoken[2:6])
             patch.setattr(kernels, "backend", lambda device: "cpu")

@@ -8,11 +8,11 @@ import pytest
 import torch
 
 from pathsum.cli import main
+from pathsum.text.vocabulary import Tokens
 from pathsum.wfst import Decoder, Graph
 from pathsum.wfst.arcs import Fst, rows
 from pathsum.wfst.building import lexicon as lexicons
 from pathsum.wfst.building import topology
-from pathsum.wfst.tokens import Tokens
 from tests.graphs import SAVED_AS, frames
 from tests.reference import wfst as reference
 
@@ -127,7 +127,7 @@ def test_thousands_of_tokens_make_a_small_graph_in_which_equal_frames_are_one_to
 
 @pytest.mark.parametrize("most_copied", [64, 1])
 def test_the_topology_reads_every_labelling_by_ctcs_rule(monkeypatch, most_copied):
-    monkeypatch.setattr(topology, "MOST_COPIED", most_copied)
+    monkeypatch.setattr(topology, "MAX_COPIED", most_copied)
     labellings = torch.tensor(list(itertools.product(range(4), repeat=4)))
     for seed in range(6):
         chance = random.Random(seed)

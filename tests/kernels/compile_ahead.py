@@ -11,10 +11,10 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 import pathsum
-from pathsum.kernels import gpu, line_blocks
-from pathsum.kernels.gpu.launch import Kernel
-from pathsum.kernels.searches import STREAM
-from pathsum.kernels.steps import RELU, TANH, Joiner
+from pathsum.kernels.common.gpu.launch import Kernel
+from pathsum.kernels.lines import layout
+from pathsum.kernels.transducer.layout import RELU, TANH, Joiner
+from pathsum.kernels.wfst.layout import STREAM
 from pathsum.losses.pair_sums import pair_sums
 
 TARGETS = {
@@ -62,7 +62,7 @@ def loss_calls():
 def line_calls():
     kernels, scores = pathsum.kernels.load("lines", torch.device("cuda")), torch.zeros(2000, 4)
     lanes = torch.zeros(4, kernels.TILE_LANES, dtype=torch.int32)
-    line_blocks.best_states(kernels, line_blocks.Problem(scores, scores.double(), lanes), 1)
+    layout.best_states(kernels, layout.Problem(scores, scores.double(), lanes), 1)
 
 
 def joiner_calls():
@@ -104,7 +104,8 @@ def decoding_calls():
 
 def launches():
     """For each kernel, the warps and arguments of one launch for each of its types and constants."""
-    modules = [importlib.import_module(found.name) for found in pkgutil.iter_modules(gpu.__path__, gpu.__name__ + ".")]
+    names = [found.name for found in pkgutil.walk_packages(pathsum.kernels.__path__, "pathsum.kernels.")]
+    modules = [importlib.import_module(name) for name in names if ".gpu" in name]
     found = {value: {} for module in modules for value in vars(module).values() if isinstance(value, Kernel)}
 
     def record(kernel, programs, warps, *arguments):

@@ -11,12 +11,12 @@ import pytest
 
 import pathsum
 from pathsum.cli import main
-from pathsum.kernels.cpu.cache import DiskCache
-from pathsum.kernels.cpu.launch import kernel, step
+from pathsum.kernels.common.cpu.cache import DiskCache
+from pathsum.kernels.common.cpu.launch import kernel, step
 
 AT_ONCE = """
 import multiprocessing, numba, torch, pathsum
-from pathsum.kernels.cpu import logsumexp
+import pathsum.kernels.logsumexp.cpu
 
 def work(dtype):
     start.wait()
@@ -69,7 +69,7 @@ def test_eight_processes_compile_at_once_in_a_read_only_install(tmp_path):
     """Permissions do not bind root, so a file stands where the package's cache would be."""
     package = tmp_path / "pathsum"
     shutil.copytree(Path(pathsum.__file__).parent, package, ignore=shutil.ignore_patterns("__pycache__"))
-    (package / "kernels" / "cpu" / "__pycache__").touch()
+    (package / "kernels" / "__pycache__").touch()
     environment = os.environ | {"XDG_CACHE_HOME": str(tmp_path / "home"), "NUMBA_CACHE_DIR": "", "PYTHONPATH": ""}
     first, second = (
         subprocess.check_output([sys.executable, "-c", AT_ONCE], env=environment, cwd=tmp_path, text=True, timeout=300)

@@ -5,11 +5,11 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from pathsum.kernels.cpu import memory
-from pathsum.kernels.cpu.launch import array
-from pathsum.kernels.cpu.memory import load_some, store_some
-from pathsum.kernels.cpu.powers import exp2
-from pathsum.kernels.cpu.simd import WIDTH
+from pathsum.kernels.common.cpu import memory
+from pathsum.kernels.common.cpu.launch import array
+from pathsum.kernels.common.cpu.memory import load_some, store_some
+from pathsum.kernels.common.cpu.powers import exp2
+from pathsum.kernels.common.cpu.simd import WIDTH
 
 
 def convert(source, out, power):

@@ -10,8 +10,8 @@ import pytest
 import torch
 
 import pathsum
-from pathsum.exercises import EXERCISES, Inputs
-from pathsum.warming import warm
+from pathsum.warmup.run import warm
+from pathsum.warmup.sample_inputs import EXERCISES, Inputs
 
 CPU = torch.device("cpu")
 WITHOUT_KERNELS = {"merge_tokens", "prune", "prune_ranges"}
@@ -97,7 +97,7 @@ def test_after_a_warmup_changing_shapes_compile_nothing_and_keep_no_memory(nativ
 @pytest.fixture
 def calls(monkeypatch):
     """On the CPU, with even small work shared among threads."""
-    monkeypatch.setattr("pathsum.kernels.cpu.launch.WORK_PER_THREAD", 1)
+    monkeypatch.setattr("pathsum.kernels.common.cpu.launch.WORK_PER_THREAD", 1)
     threads = torch.get_num_threads()
     torch.set_num_threads(2)
     yield [exercise(Inputs(CPU, batch=3)) for exercise in EXERCISES.values()]

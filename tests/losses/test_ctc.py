@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 import pathsum
-from pathsum.kernels.ctc_problem import Ctc
+from pathsum.kernels.ctc.layout import Ctc
 from tests.batches import Batch, batch_of, layouts, random_batch, seeds
 from tests.reference import ctc as reference
 
@@ -152,7 +152,7 @@ def small_tiles(device, monkeypatch):
     if pathsum.kernels.backend(device) == "gpu":
         gpu = pathsum.kernels.load("ctc", device)
         monkeypatch.setattr(gpu, "WARP", 16)
-        monkeypatch.setattr(gpu, "MOST_WARPS", 2)
+        monkeypatch.setattr(gpu, "MAX_WARPS", 2)
         monkeypatch.setattr(gpu, "STRIP_WARPS", 2)
         monkeypatch.setattr(gpu, "WINDOWS", (32, 32))
         monkeypatch.setattr(gpu, "row_tile", lambda _: gpu.RowTile(8, 16, 16, 1))

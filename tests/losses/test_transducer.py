@@ -156,9 +156,7 @@ def test_rows_of_several_blocks(device, vocabulary):
 @pytest.mark.parametrize("labels", [15, 16, 33])
 def test_cells_and_strips_join_up(device, monkeypatch, variant, labels):
     if pathsum.kernels.backend(device) == "gpu":
-        monkeypatch.setattr(
-            pathsum.kernels.load("transducer", device), "MOST_LANES", 16 if device.type == "cpu" else 32
-        )
+        monkeypatch.setattr(pathsum.kernels.load("transducer", device), "MAX_LANES", 16 if device.type == "cpu" else 32)
     check(lattice_of([5], [labels], 6, variant), device, **variant)
 
 

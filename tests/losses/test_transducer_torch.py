@@ -9,7 +9,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import pathsum
-from pathsum.kernels.steps import Transducer
+from pathsum.kernels.transducer.layout import Transducer
 from pathsum.losses import transducer_autograd
 from tests.batches import layouts
 from tests.lattices import VARIANTS, lattice_of, loss_of, run

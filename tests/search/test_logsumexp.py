@@ -6,7 +6,7 @@ import torch
 from torch.testing import assert_close
 
 import pathsum
-from pathsum.search import logsumexp as module
+from pathsum.ops import logsumexp as module
 from tests.batches import layouts
 from tests.tracing import captured, compiled
 

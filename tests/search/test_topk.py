@@ -7,7 +7,7 @@ from torch.testing import assert_close
 
 import pathsum
 from pathsum import kernels
-from pathsum.search import topk as module
+from pathsum.ops import topk as module
 from tests.batches import layouts
 from tests.tracing import captured, compiled, host_syncs
 
@@ -187,7 +187,7 @@ def test_cuda_graph_and_no_sync(card, k):
 
 
 def test_new_sizes_compile_nothing(card):
-    from pathsum.kernels.gpu.topk_rows import maxima_kernel, select_kernel
+    from pathsum.kernels.topk.gpu_rows import maxima_kernel, select_kernel
 
     pathsum.topk(torch.randn(3, 32_000, device=card), 8)
     before = len(maxima_kernel.compiled), len(select_kernel.compiled)

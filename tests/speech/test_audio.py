@@ -96,7 +96,7 @@ def test_what_is_not_audio_is_named(tmp_path, content, message):
 def test_limits(tmp_path, monkeypatch):
     with pytest.raises(ValueError, match="not finite"):
         audio.read_audio(write_audio(tmp_path / "nan.wav", np.full(900, np.nan), 16000, "pcm_f32le"), 16000)
-    monkeypatch.setattr(audio, "MOST_HOURS", 2 / 3600)
+    monkeypatch.setattr(audio, "MAX_HOURS", 2 / 3600)
     for kind in (FORMATS[0], FORMATS[7]):
         with pytest.raises(ValueError, match="longer than a recording may be"):
             audio.read_audio(written(tmp_path, *kind), 16000)

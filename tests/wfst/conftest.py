@@ -13,14 +13,14 @@ from pathsum.wfst import Graph, search
 def few_lanes(interpreted, monkeypatch):
     """In the interpreter, make small lists span several of a program's blocks."""
     if interpreted:
-        gpu = importlib.import_module("pathsum.kernels.gpu.wfst")
+        gpu = importlib.import_module("pathsum.kernels.wfst.gpu")
         monkeypatch.setattr(gpu, "_shape", lambda *_: (16, 1, 2))
         monkeypatch.setattr(gpu, "SETTLING_LANES", 16)
-        monkeypatch.setattr("pathsum.kernels.gpu.wfst_candidates.LEAST_BITS", gpu.tl.constexpr(4))
-        monkeypatch.setattr("pathsum.kernels.gpu.wfst_candidates.MARKED", gpu.tl.constexpr(2))
-        monkeypatch.setattr("pathsum.kernels.gpu.wfst_candidates.MARKED_FROM", gpu.tl.constexpr(1))
-        monkeypatch.setattr("pathsum.kernels.gpu.scans.ROW", gpu.tl.constexpr(4))
-        monkeypatch.setattr("pathsum.kernels.gpu.scans.TWO_LEVEL", gpu.tl.constexpr(16))
+        monkeypatch.setattr("pathsum.kernels.wfst.gpu_candidates.LEAST_BITS", gpu.tl.constexpr(4))
+        monkeypatch.setattr("pathsum.kernels.wfst.gpu_candidates.MARKED", gpu.tl.constexpr(2))
+        monkeypatch.setattr("pathsum.kernels.wfst.gpu_candidates.MARKED_FROM", gpu.tl.constexpr(1))
+        monkeypatch.setattr("pathsum.kernels.common.gpu.scans.ROW", gpu.tl.constexpr(4))
+        monkeypatch.setattr("pathsum.kernels.common.gpu.scans.TWO_LEVEL", gpu.tl.constexpr(16))
 
 
 @pytest.fixture

@@ -11,7 +11,8 @@ import numpy as np
 import pytest
 import torch
 
-from pathsum.wfst import Decoder, Graph, fst_text, openfst, symbols
+from pathsum.text import symbols
+from pathsum.wfst import Decoder, Graph, fst_text, openfst
 from tests.graphs import COLUMNS, SAVED_AS, SPELLING, ctc_fst, frames, graph_of, random_fst
 from tests.reference.wfst import Fst
 

@@ -94,7 +94,7 @@ def test_small_buffers_change_nothing(device, interpreted, shrink_buffers):
 def test_streams_that_outnumber_the_programs_take_turns(device, interpreted, monkeypatch):
     if interpreted:
         monkeypatch.setattr(kernels.load("wfst", device), "ROUND_FRAMES", 2)
-        monkeypatch.setattr(kernels.load("wfst", device), "MOST_ROUNDS", 3)
+        monkeypatch.setattr(kernels.load("wfst", device), "MAX_ROUNDS", 3)
     count, longest = (3, 7) if interpreted else (700, 450)
     fst, scores = random_fst(5, 30, 200), torch.randn(count, longest, COLUMNS)
     lengths, options = [longest, *torch.randint(longest, (count - 1,)).tolist()], {"beam": 3.0, "min_active": 0}
@@ -130,7 +130,7 @@ def test_a_path_of_many_epsilons_is_read_whole(device):
 
 
 def test_past_the_widest_search_is_an_error(native, monkeypatch):
-    monkeypatch.setattr(search, "MOST_SCRATCH", 2**14)
+    monkeypatch.setattr(search, "MAX_SCRATCH", 2**14)
     with pytest.raises(ValueError, match="utterance 1 makes more than 16,384 tokens in frame 0"):
         Decoder(fan(20_000, np.zeros(20_000)).to(native)).decode(torch.zeros(2, 1, 1, device=native), [0, 1])
 

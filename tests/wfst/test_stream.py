@@ -156,7 +156,7 @@ def test_an_ended_or_dropped_stream_frees_its_memory_at_once(native):
 
 
 def test_a_bad_stream_harms_no_other(native, monkeypatch):
-    monkeypatch.setattr(search, "MOST_SCRATCH", 2**14)
+    monkeypatch.setattr(search, "MAX_SCRATCH", 2**14)
     arcs = [(0, 0, 1, 1, 0.0), *((0, state, 2, 0, 0.0) for state in range(1, 20_000))]
     decoder = Decoder(graph_of(Fst(arcs, {0: 0.0}), native), min_active=0)
     streams, scores = [decoder.open() for _ in range(3)], torch.tensor([[[0, -math.inf]]] * 3, device=native)

@@ -3,10 +3,11 @@
 import torch
 from torch import Tensor
 
-from pathsum import arguments, kernels
-from pathsum.arguments import Transcripts, WholeNumbers
-from pathsum.kernels.buffers import BestPaths
-from pathsum.operators import operator
+from pathsum import kernels
+from pathsum._core import checks, dispatch
+from pathsum._core.checks import IntsLike, Transcripts
+from pathsum._core.dispatch import operator
+from pathsum.kernels.common.layout import BestPaths
 
 
 @operator("best_paths")
@@ -25,9 +26,9 @@ def _(scores: Tensor, targets: Tensor, frames: Tensor | None, labels: Tensor | N
 
 def forced_align(
     log_probs: Tensor,
-    targets: WholeNumbers,
-    input_lengths: WholeNumbers | None = None,
-    target_lengths: WholeNumbers | None = None,
+    targets: IntsLike,
+    input_lengths: IntsLike | None = None,
+    target_lengths: IntsLike | None = None,
     blank: int = 0,
     *,
     validate: bool = True,
@@ -55,24 +56,24 @@ def forced_align(
     >>> labels, scores.exp()
     (tensor([[1, 0, 2]]), tensor([[0.8000, 0.6000, 0.8000]]))
     """
-    arguments.check_scores("log_probs", log_probs, (3,), "B×T×V")
-    scores = kernels.within_reach(log_probs.detach() if log_probs.requires_grad else log_probs)
+    checks.check_scores("log_probs", log_probs, (3,), "B×T×V")
+    scores = dispatch.to_backend(log_probs.detach() if log_probs.requires_grad else log_probs)
     (batch, max_frames, vocabulary), device = scores.shape, scores.device
-    blank = arguments.blank_index(blank, vocabulary)
-    targets = arguments.as_padded_targets(targets, batch)
-    frames = None if input_lengths is None else arguments.as_lengths("input_lengths", input_lengths, batch)
-    labels = None if target_lengths is None else arguments.as_lengths("target_lengths", target_lengths, batch)
+    blank = checks.blank_index(blank, vocabulary)
+    targets = checks.as_padded_targets(targets, batch)
+    frames = None if input_lengths is None else checks.as_lengths("input_lengths", input_lengths, batch)
+    labels = None if target_lengths is None else checks.as_lengths("target_lengths", target_lengths, batch)
     ready = (
-        arguments.for_kernels("targets", targets, device),
-        None if frames is None else arguments.for_kernels("input_lengths", frames, device),
-        None if labels is None else arguments.for_kernels("target_lengths", labels, device),
+        checks.for_kernels("targets", targets, device),
+        None if frames is None else checks.for_kernels("input_lengths", frames, device),
+        None if labels is None else checks.for_kernels("target_lengths", labels, device),
     )
-    if kernels.needs_operator(scores):
+    if dispatch.is_traced(scores):
         paths = BestPaths(*best_paths_operator(scores, *ready, blank))
     else:
         paths = kernels.load("align", device).best_paths(scores, *ready, blank)
-        if arguments.may_sync(scores, validate) and any(paths.failed.tolist()):
+        if checks.may_sync(scores, validate) and any(paths.failed.tolist()):
             frames = torch.full((batch,), max_frames) if frames is None else frames
             labels = torch.full((batch,), targets.shape[1]) if labels is None else labels
             Transcripts(targets, frames, labels).check(max_frames, vocabulary, [blank], must_fit=True)
-    return kernels.back_home(paths.labels, log_probs), kernels.back_home(paths.scores, log_probs)
+    return dispatch.to_input_device(paths.labels, log_probs), dispatch.to_input_device(paths.scores, log_probs)

@@ -10,11 +10,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from pathsum import arguments, kernels
+from pathsum import kernels
+from pathsum._core import checks, dispatch
 from pathsum.align.spans import TokenSpan
-from pathsum.kernels.line_blocks import JUMP, KIND, LINE_GAP, MAY_SKIP, TOKEN, WORD_GAP, Problem, best_states
+from pathsum.kernels.lines.layout import JUMP, KIND, LINE_GAP, MAY_SKIP, TOKEN, WORD_GAP, Problem, best_states
 
-MOST_CELLS = 2**43
+MAX_CELLS = 2**43
 """Frames times labels: a day of speech, in letters, has two thirds of this."""
 
 Whole = NDArray[np.int64]
@@ -45,8 +46,8 @@ def _check_label(name: str, label: float, vocabulary: int, blank: int) -> None:
         raise ValueError(f"{name} is {label:.15g}, but the vocabulary has {vocabulary} entries (0 to {vocabulary - 1})")
 
 
-def _labels(name: str, values: arguments.WholeNumbers, vocabulary: int, blank: int) -> Whole:
-    given = arguments.as_tensor(name, values).detach().cpu().double().numpy()
+def _labels(name: str, values: checks.IntsLike, vocabulary: int, blank: int) -> Whole:
+    given = checks.as_tensor(name, values).detach().cpu().double().numpy()
     if given.ndim != 1:
         raise ValueError(f"{name} must be a list of labels, but has shape {given.shape}")
     for u in np.flatnonzero((given < 0) | (given >= vocabulary) | (given != given.round()) | (given == blank)):
@@ -133,14 +134,14 @@ def align_lines(
     >>> found.spoken, found.spans[0][0].start, found.gaps
     ((True, False), 0, ((2, 3),))
     """
-    arguments.check_scores("log_probs", log_probs, (2,), "T×V")
+    checks.check_scores("log_probs", log_probs, (2,), "T×V")
     frames, vocabulary = log_probs.shape
-    blank = arguments.blank_index(blank, vocabulary)
+    blank = checks.blank_index(blank, vocabulary)
     if separator is not None:
-        _check_label("separator", separator := arguments.whole_number("separator", separator), vocabulary, blank)
+        _check_label("separator", separator := checks.as_int("separator", separator), vocabulary, blank)
     penalties = (
-        arguments.as_amount("word_gap_penalty", word_gap_penalty),
-        arguments.as_amount("gap_penalty", gap_penalty),
+        checks.as_float("word_gap_penalty", word_gap_penalty),
+        checks.as_float("gap_penalty", gap_penalty),
     )
     parts = [_labels(f"lines[{k}]", line, vocabulary, blank) for k, line in enumerate(lines)]
     labels, bounds = np.concatenate([np.zeros(0, np.int64), *parts]), np.cumsum([0, *map(len, parts)])
@@ -148,12 +149,12 @@ def align_lines(
     follows_gap[1:] |= labels[:-1] == separator
     if not skip_lines and (needed := len(labels) + int((labels[1:] == labels[:-1]).sum())) > frames:
         raise ValueError(f"log_probs has {frames} frames, but the lines need {needed} if none is skipped")
-    if frames * len(labels) > MOST_CELLS:
+    if frames * len(labels) > MAX_CELLS:
         raise ValueError(f"{frames:,} frames by {len(labels):,} labels is more than 2**43: split the recording")
     if frames == 0:
         return LineAlignment(((),) * len(parts), (), 0.0, log_probs.new_zeros(0, dtype=torch.float64))
 
-    scores = kernels.within_reach(log_probs.detach())
+    scores = dispatch.to_backend(log_probs.detach())
     scores = scores.to(torch.promote_types(scores.dtype, torch.float32)).contiguous()
     backend = kernels.load("lines", scores.device)
     fillers, pause = _fillers(scores, blank, separator, penalties)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from pathsum import arguments
+from pathsum._core import checks
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ def merge_tokens(labels: Tensor, scores: Tensor, blank: int = 0) -> list[TokenSp
         )
     if labels.is_floating_point():
         raise TypeError(f"labels must hold whole numbers, not {labels.dtype}")
-    if arguments.whole_number("blank", blank) < 0:
+    if checks.as_int("blank", blank) < 0:
         raise ValueError(f"blank is {blank}, but labels do not tell the vocabulary's size: count it from the start")
     tokens, runs, counts = labels.cpu().long().unique_consecutive(return_inverse=True, return_counts=True)
     sums = torch.zeros_like(tokens, dtype=torch.float64).index_add_(0, runs, scores.detach().cpu().double())

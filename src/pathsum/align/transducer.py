@@ -4,10 +4,11 @@ import torch
 from torch import Tensor
 
 from pathsum import kernels, transducers
-from pathsum.arguments import Ready, WholeNumbers
-from pathsum.kernels.buffers import TransducerState
-from pathsum.kernels.steps import Transducer
-from pathsum.operators import operator
+from pathsum._core import dispatch
+from pathsum._core.checks import IntsLike, Ready
+from pathsum._core.dispatch import operator
+from pathsum.kernels.common.layout import TransducerState
+from pathsum.kernels.transducer.layout import Transducer
 
 
 def _emission_frames(logits: Tensor, transcripts: Ready, model: Transducer) -> Tensor:
@@ -31,9 +32,9 @@ def _(logits: Tensor, targets: Tensor, frames: Tensor, labels: Tensor, blank: in
 
 def rnnt_align(
     logits: Tensor,
-    targets: WholeNumbers,
-    logit_lengths: WholeNumbers,
-    target_lengths: WholeNumbers,
+    targets: IntsLike,
+    logit_lengths: IntsLike,
+    target_lengths: IntsLike,
     blank: int = -1,
     *,
     validate: bool = True,
@@ -53,6 +54,6 @@ def rnnt_align(
     scores, transcripts, model = transducers.pose(
         logits, targets, logit_lengths, target_lengths, Transducer(blank), validate
     )
-    if kernels.needs_operator(scores):
-        return kernels.back_home(align_operator(scores.detach(), *transcripts[:3], model.blank), logits)
-    return kernels.back_home(_emission_frames(scores.detach(), transcripts, model), logits)
+    if dispatch.is_traced(scores):
+        return dispatch.to_input_device(align_operator(scores.detach(), *transcripts[:3], model.blank), logits)
+    return dispatch.to_input_device(_emission_frames(scores.detach(), transcripts, model), logits)

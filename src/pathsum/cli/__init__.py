@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 
 import pathsum
-from pathsum import files
+from pathsum._core import errors
 from pathsum.cli import align, align_corpus, common, cut, graph, info, transcribe, warmup
 
 
@@ -33,7 +33,7 @@ def main(words: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # The reader, such as `head`, has had enough.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except (OSError, ValueError, ModuleNotFoundError, MemoryError) as error:
-        print(f"pathsum: {files.describe(error)}", file=sys.stderr)
+        print(f"pathsum: {errors.describe(error)}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130

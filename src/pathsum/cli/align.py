@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from pathsum import files
+from pathsum._core import writing
 from pathsum.cli import aligning, common, report
 
 
@@ -36,7 +36,7 @@ def run(options: argparse.Namespace) -> None:
 
     for path in options.output:
         ending = output.ending_of(path, has_audio=bool(options.audio and not options.audio.is_fifo()))
-        files.check_writable(path, *inputs)
+        writing.check_output(path, *inputs)
         if ending == ".html":
             output.page.check_length(common.check_audio(options.audio))
     found = aligning.align(options)

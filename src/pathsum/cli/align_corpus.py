@@ -5,7 +5,7 @@ import functools
 import os
 from pathlib import Path
 
-from pathsum import files
+from pathsum._core import writing
 from pathsum.cli import aligning, common, report
 
 FORMATS = {name.lower(): f".{name}" for name in ("json", "srt", "vtt", "ass", "TextGrid", "ctm", "html")}
@@ -37,7 +37,7 @@ def run(options: argparse.Namespace) -> int:
     if options.ray and options.device not in (None, "cpu", "cuda"):
         raise ValueError("with --ray, --device is cpu or cuda: Ray chooses each worker's GPU")
     options.source.stat()
-    files.check_folder(options.output)
+    writing.check_folder(options.output)
     common.quiet_transformers()
     from pathsum.speech import aligner
     from pathsum.speech.corpus import on_ray, running, sources, store, work

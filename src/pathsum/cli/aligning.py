@@ -57,9 +57,9 @@ def inputs_of(options: argparse.Namespace) -> list[Path]:
 
 
 def _with_emissions(options: argparse.Namespace, script: "Script") -> "Alignment":
-    from pathsum.arguments import choose_device
+    from pathsum._core.checks import choose_device
     from pathsum.speech import aligner, audio, emissions, model, spelling
-    from pathsum.wfst.tokens import Tokens
+    from pathsum.text.vocabulary import Tokens
 
     name, device = str(options.emissions), choose_device(options.device)
     scores = emissions.read(options.emissions, (options.audio or options.text).stem).to(device)

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from pathsum.extras import needs_extra
+from pathsum._core.errors import needs_extra
 
 
 def add_command(commands: Any, name: str, summary: str | None, **defaults: Any) -> argparse.ArgumentParser:

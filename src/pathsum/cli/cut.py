@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from pathsum import files
+from pathsum._core import writing
 from pathsum.cli import aligning, common, report
 
 if TYPE_CHECKING:
@@ -43,7 +43,7 @@ def run(options: argparse.Namespace) -> None:
         raise ValueError(f"--min-confidence is {options.min_confidence}, but must be from 0 to 1")
     if options.audio.is_fifo():
         raise ValueError(f"{options.audio}: is a pipe, but must be read twice")
-    files.check_folder(options.output)
+    writing.check_folder(options.output)
     common.quiet_transformers()
     from pathsum.speech import cutting
 

@@ -5,12 +5,12 @@ import math
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from pathsum import files
+from pathsum._core import writing
 from pathsum.cli import common, graph_info, report
 
 if TYPE_CHECKING:
+    from pathsum.text.vocabulary import Tokens
     from pathsum.wfst.building.lexicon import Spell
-    from pathsum.wfst.tokens import Tokens
 
 UNKNOWN_COST = 3.0
 _WORDS_SHOWN = 20
@@ -40,8 +40,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _tokens_and_speller(options: argparse.Namespace) -> tuple["Tokens", "Spell"]:
+    from pathsum.text.vocabulary import Tokens
     from pathsum.wfst.building import lexicon
-    from pathsum.wfst.tokens import Tokens
 
     if options.tokens:
         tokens, by_tokenizer = Tokens.read(options.tokens, options.blank, options.separator), None
@@ -65,7 +65,7 @@ def run(options: argparse.Namespace) -> None:
         raise ValueError(f"--unknown-cost is {options.unknown_cost}, but must be from 0 to 1000, or inf")
     options.lm.stat()
     for output in filter(None, (options.output, options.left_out)):
-        files.check_writable(output, options.lm, options.lexicon, options.tokens)
+        writing.check_output(output, options.lm, options.lexicon, options.tokens)
     if options.left_out and options.left_out.resolve() == options.output.resolve():
         raise ValueError(f"{options.output}: is named for both the graph and --left-out")
     from pathsum.wfst.building.recipe import build
@@ -74,7 +74,7 @@ def run(options: argparse.Namespace) -> None:
     graph, left_out = build(options.lm, *_tokens_and_speller(options), unknown_cost, options.add_word)
     graph.save(options.output)
     if options.left_out:
-        with files.written_whole(options.left_out) as file:
+        with writing.atomic_write(options.left_out) as file:
             file.writelines(f"{word}\n".encode() for word in left_out)
     if left_out:
         more = " ... (--left-out lists them all)" if len(left_out) > _WORDS_SHOWN else ""

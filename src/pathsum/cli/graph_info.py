@@ -23,7 +23,7 @@ def run(options: argparse.Namespace) -> None:
 def describe(graph: "Graph") -> None:
     import numpy as np
 
-    from pathsum.kernels.searches import LABEL
+    from pathsum.kernels.wfst.layout import LABEL
 
     layout, alphabet = graph._layout, graph._alphabet
     epsilons = np.count_nonzero(layout.arcs[:-1, LABEL] == 0)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from pathsum.speech import Alignment
 
-MOST_NOTES = 10
+MAX_NOTES = 10
 
 
 def say(message: str) -> None:
@@ -20,7 +20,7 @@ def _short(text: str) -> str:
 
 def first_few(notes: list[str], where: str) -> None:
     """`where` is the place that lists them all."""
-    for each in notes[:MOST_NOTES] + [f"and {len(notes) - MOST_NOTES} more, {where}"] * (len(notes) > MOST_NOTES):
+    for each in notes[:MAX_NOTES] + [f"and {len(notes) - MAX_NOTES} more, {where}"] * (len(notes) > MAX_NOTES):
         say(each)
 
 

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from pathsum import files
+from pathsum._core import writing
 from pathsum.cli import common, report
 
 if TYPE_CHECKING:
@@ -46,7 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _check(options: argparse.Namespace) -> None:
-    from pathsum.wfst.lattice import MOST_ALTERNATIVES
+    from pathsum.wfst.lattice import MAX_ALTERNATIVES
 
     needs = dict.fromkeys((*_SEARCH, "words", "boost", "nbest", "lattice_dir"), "graph")
     common.check_needs(options, needs | {"lattice_format": "lattice_dir", "rate": "stream"})
@@ -54,8 +54,8 @@ def _check(options: argparse.Namespace) -> None:
         raise ValueError("--stream goes with - as the only AUDIO")
     if options.format == "srt" and (len(options.audio) > 1 or options.stream):
         raise ValueError("--format srt holds one recording: give one AUDIO file")
-    if options.nbest is not None and not 1 <= options.nbest <= MOST_ALTERNATIVES:
-        raise ValueError(f"--nbest is {options.nbest}, but must be from 1 to {MOST_ALTERNATIVES:,}")
+    if options.nbest is not None and not 1 <= options.nbest <= MAX_ALTERNATIVES:
+        raise ValueError(f"--nbest is {options.nbest}, but must be from 1 to {MAX_ALTERNATIVES:,}")
     if options.nbest and options.format not in ("json", *["text"] * (not options.stream)):
         raise ValueError("--nbest goes with --format json, or with the text of files")
     if options.rate is not None and not 1000 <= options.rate <= 10**6:
@@ -87,7 +87,7 @@ def _save_words(options: argparse.Namespace, transcriber: "Transcriber") -> None
         text = "".join(f"{'_'.join(name.split())} {key}\n" for key, name in names.items()).encode()
         if (path := options.lattice_dir / "words.txt").exists() and path.read_bytes() != text:
             raise ValueError(f"{path}: holds the words of another graph: choose another --lattice-dir")
-        with files.written_whole(path) as file:
+        with writing.atomic_write(path) as file:
             file.write(text)
 
 
@@ -98,7 +98,7 @@ def _report(options: argparse.Namespace, name: str, transcript: "Transcript") ->
         path = options.lattice_dir / (
             re.sub(r"[/\\:]", "_", name) + _LATTICE_SUFFIXES[options.lattice_format or "kaldi"]
         )
-        files.check_writable(path, options.graph)
+        writing.check_output(path, options.graph)
         transcript.lattice.save(path, key=name)
 
 

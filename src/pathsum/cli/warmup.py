@@ -6,7 +6,7 @@ import time
 from pathsum.cli import common
 
 _TYPES = ["float16", "bfloat16", "float32", "float64"]
-_MOST_VOCABULARY = 1 << 20
+_MAX_VOCABULARY = 1 << 20
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,14 +26,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     import torch
 
-    from pathsum import arguments, warming
-    from pathsum.exercises import EXERCISES, LEAST_VOCABULARY, Inputs
+    from pathsum._core import checks
+    from pathsum.warmup import run as warming
+    from pathsum.warmup.sample_inputs import EXERCISES, LEAST_VOCABULARY, Inputs
 
     for function in options.functions:
         if function not in EXERCISES:
             raise ValueError(f"there is no function {function!r} to warm up: choose from {', '.join(EXERCISES)}")
-    vocabulary = arguments.count_within("--vocabulary", options.vocabulary, LEAST_VOCABULARY, _MOST_VOCABULARY)
-    labels, device = arguments.count_within("--labels", options.labels, 1), arguments.choose_device(options.device)
+    vocabulary = checks.int_in_range("--vocabulary", options.vocabulary, LEAST_VOCABULARY, _MAX_VOCABULARY)
+    labels, device = checks.int_in_range("--labels", options.labels, 1), checks.choose_device(options.device)
     if device.type != "cuda":
         vocabulary = Inputs.vocabulary
     for function in options.functions or EXERCISES:

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from pathsum import arguments, kernels
-from pathsum.arguments import Ready, Transcripts, WholeNumbers
-from pathsum.kernels.ctc_problem import Ctc
+from pathsum._core import checks, dispatch
+from pathsum._core.checks import IntsLike, Ready, Transcripts
+from pathsum.kernels.ctc.layout import Ctc
 from pathsum.losses import ctc_autograd
 
 
@@ -19,35 +19,35 @@ def _pad(ready: Ready, width: int, max_frames: int) -> Ready:
 
 
 def _pose(
-    log_probs: Tensor, targets: WholeNumbers, input_lengths: WholeNumbers, target_lengths: WholeNumbers,
+    log_probs: Tensor, targets: IntsLike, input_lengths: IntsLike, target_lengths: IntsLike,
     blank: int, from_logits: bool, batch_first: bool, validate: bool, ending: tuple[str, bool, bool],
 ) -> tuple[Tensor, Ready, Ctc]:  # fmt: skip
     """A call in the kernels' terms. `ending` is the problem's last three fields."""
-    arguments.check_scores("log_probs", log_probs, (2, 3), "B×T×V or T×V" if batch_first else "T×B×V or T×V")
-    scores = kernels.within_reach(log_probs)
+    checks.check_scores("log_probs", log_probs, (2, 3), "B×T×V or T×V" if batch_first else "T×B×V or T×V")
+    scores = dispatch.to_backend(log_probs)
     if is_single := scores.dim() == 2:
         scores, batch_first = scores[None], True
     first, second, vocabulary = scores.shape
     batch, max_frames = (first, second) if batch_first else (second, first)
-    blank = arguments.blank_index(blank, vocabulary)
+    blank = checks.blank_index(blank, vocabulary)
     given = Transcripts(
-        arguments.as_tensor("targets", targets),
-        arguments.as_lengths("input_lengths", input_lengths, batch),
-        arguments.as_lengths("target_lengths", target_lengths, batch),
+        checks.as_tensor("targets", targets),
+        checks.as_lengths("input_lengths", input_lengths, batch),
+        checks.as_lengths("target_lengths", target_lengths, batch),
     )
     if is_single and given.targets.dim() == 1:
         given = given._replace(targets=given.targets[None])
     shape = given.targets.shape
     if len(shape) != 1 and (len(shape) != 2 or shape[0] != batch):
         raise ValueError(f"targets must be {batch}×S, or concatenated into one axis, but has shape {tuple(shape)}")
-    validate = arguments.may_sync(scores, validate)
+    validate = checks.may_sync(scores, validate)
     ready = given.on(scores.device, validate)
     if len(shape) == 1:
         longest = shape[0]
         if validate:
             # The longest target sizes the scratch, so here the one sync comes first.
             longest = given.check(max_frames, vocabulary, [blank])
-        elif given.labels.is_cpu and batch > 0 and not kernels.needs_operator(scores):
+        elif given.labels.is_cpu and batch > 0 and not dispatch.is_traced(scores):
             longest = min(max(int(given.labels.nan_to_num(0, 0, 0).max()), 0), longest)
         ready = _pad(ready, min(longest, max_frames + 1), max_frames)
         shape = ready.targets.shape
@@ -57,9 +57,9 @@ def _pose(
 
 def ctc_loss(
     log_probs: Tensor,
-    targets: WholeNumbers,
-    input_lengths: WholeNumbers,
-    target_lengths: WholeNumbers,
+    targets: IntsLike,
+    input_lengths: IntsLike,
+    target_lengths: IntsLike,
     blank: int = 0,
     reduction: str = "mean",
     zero_infinity: bool = False,
@@ -90,19 +90,19 @@ def ctc_loss(
     >>> round(loss.item(), 4)  # three of the nine paths spell the target
     1.0986
     """
-    arguments.check_reduction(reduction)
-    arguments.check_float("log_probs", log_probs)
+    checks.check_reduction(reduction)
+    checks.check_float("log_probs", log_probs)
     reduction = "sum" if reduction == "none" and log_probs.dim() == 2 else reduction
     ending = reduction, bool(zero_infinity), log_probs.requires_grad and torch.is_grad_enabled()
     call = _pose(log_probs, targets, input_lengths, target_lengths, blank, from_logits, batch_first, validate, ending)
-    return kernels.back_home(ctc_autograd.loss(*call), log_probs)
+    return dispatch.to_input_device(ctc_autograd.loss(*call), log_probs)
 
 
 def ctc_occupancy(
     log_probs: Tensor,
-    targets: WholeNumbers,
-    input_lengths: WholeNumbers,
-    target_lengths: WholeNumbers,
+    targets: IntsLike,
+    input_lengths: IntsLike,
+    target_lengths: IntsLike,
     blank: int = 0,
     *,
     from_logits: bool = False,
@@ -122,4 +122,4 @@ def ctc_occupancy(
     ending = "sum", False, True
     call = _pose(log_probs, targets, input_lengths, target_lengths, blank, from_logits, batch_first, validate, ending)
     occupancy = ctc_autograd.occupancy(*call)
-    return kernels.back_home(occupancy[0] if log_probs.dim() == 2 else occupancy, log_probs)
+    return dispatch.to_input_device(occupancy[0] if log_probs.dim() == 2 else occupancy, log_probs)

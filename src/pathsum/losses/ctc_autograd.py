@@ -6,11 +6,12 @@ import torch
 from torch import Tensor
 
 from pathsum import kernels
-from pathsum.arguments import Ready
-from pathsum.kernels.buffers import gradient_like
-from pathsum.kernels.ctc_problem import Ctc
+from pathsum._core import dispatch
+from pathsum._core.checks import Ready
+from pathsum._core.dispatch import operator
+from pathsum.kernels.common.layout import gradient_like
+from pathsum.kernels.ctc.layout import Ctc
 from pathsum.losses import derivatives
-from pathsum.operators import operator
 
 
 def _problem_of(scores: Tensor, columns: int, blank: int, from_logits: bool, batch_first: bool, *rest: Any) -> Ctc:
@@ -100,7 +101,7 @@ class _Eager(torch.autograd.Function):
 
 def loss(scores: Tensor, transcripts: Ready, problem: Ctc) -> Tensor:
     """The reduced loss."""
-    if kernels.needs_operator(scores):
+    if dispatch.is_traced(scores):
         return forward_operator(scores, *transcripts[:3], *problem[4:])[0]
     if not problem.keep:
         return _forward(scores, transcripts, problem, problem.new_state(scores))
@@ -111,7 +112,7 @@ def loss(scores: Tensor, transcripts: Ready, problem: Ctc) -> Tensor:
 def occupancy(scores: Tensor, transcripts: Ready, problem: Ctc) -> Tensor:
     """The occupancy: the size of the summed loss's gradient without its softmax."""
     scores = scores.detach()
-    if kernels.needs_operator(scores):
+    if dispatch.is_traced(scores):
         total, state = forward_operator(scores, *transcripts[:3], *problem[4:])
     else:
         state = problem.new_state(scores)

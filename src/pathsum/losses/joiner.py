@@ -5,9 +5,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from pathsum import arguments, kernels, transducers
-from pathsum.arguments import WholeNumbers
-from pathsum.kernels.steps import ACTIVATIONS, Joiner, Transducer
+from pathsum import transducers
+from pathsum._core import checks, dispatch
+from pathsum._core.checks import IntsLike
+from pathsum.kernels.transducer.layout import ACTIVATIONS, Joiner, Transducer
 from pathsum.losses import joiner_autograd
 from pathsum.losses.ranges import Ranges
 from pathsum.losses.transducer import tdt_durations, with_options
@@ -17,7 +18,7 @@ from pathsum.losses.transducer_autograd import Options
 def as_joiner(activation: str | None, dropout: float) -> Joiner:
     if (activation := "none" if activation is None else activation) not in ACTIVATIONS:
         raise ValueError(f"activation must be 'tanh', 'relu', 'sigmoid' or 'none', not {activation!r}")
-    if (chance := arguments.as_amount("dropout", dropout)) > 1:
+    if (chance := checks.as_float("dropout", dropout)) > 1:
         raise ValueError(f"dropout is {dropout}, but must be from 0 to 1")
     return Joiner(ACTIVATIONS.index(activation), chance)
 
@@ -25,12 +26,12 @@ def as_joiner(activation: str | None, dropout: float) -> Joiner:
 def _layer(encoder_out: Tensor, predictor_out: Tensor, weight: Tensor, bias: Tensor | None) -> list[Tensor]:
     """Checked, within reach, and under autocast in its type."""
     transducers.check_pair(("encoder_out", "predictor_out"), encoder_out, predictor_out, "H")
-    arguments.check_scores("weight", weight, (2,), "V×H")
+    checks.check_scores("weight", weight, (2,), "V×H")
     if weight.shape[1] != encoder_out.shape[2] or 0 in weight.shape:
         raise ValueError(f"weight must be V×{encoder_out.shape[2]} and not empty, but has shape {tuple(weight.shape)}")
     given = {"encoder_out": encoder_out, "predictor_out": predictor_out, "weight": weight}
     if bias is not None:
-        arguments.check_float("bias", bias)
+        checks.check_float("bias", bias)
         if bias.shape != weight.shape[:1]:
             raise ValueError(f"bias must have {len(weight)} entries, but has shape {tuple(bias.shape)}")
         given["bias"] = bias
@@ -41,7 +42,7 @@ def _layer(encoder_out: Tensor, predictor_out: Tensor, weight: Tensor, bias: Ten
     for name, each in given.items():
         if (each.dtype, each.device) != (given["weight"].dtype, weight.device):
             raise TypeError(f"{name} is {each.dtype} on {each.device}, but weight is {weight.dtype} on {weight.device}")
-    return [kernels.within_reach(each) for each in given.values()]
+    return [dispatch.to_backend(each) for each in given.values()]
 
 
 def joint_rnnt_loss(
@@ -49,9 +50,9 @@ def joint_rnnt_loss(
     predictor_out: Tensor,
     weight: Tensor,
     bias: Tensor | None,
-    targets: WholeNumbers,
-    logit_lengths: WholeNumbers,
-    target_lengths: WholeNumbers,
+    targets: IntsLike,
+    logit_lengths: IntsLike,
+    target_lengths: IntsLike,
     blank: int = -1,
     reduction: str = "mean",
     *,
@@ -89,7 +90,7 @@ def joint_rnnt_loss(
     >>> joint_rnnt_loss(torch.zeros(1, 4, 8), torch.zeros(1, 3, 8), torch.ones(5, 8), None, [[1, 2]], [4], [2])
     tensor(7.3540)
     """
-    arguments.check_reduction(reduction)
+    checks.check_reduction(reduction)
     joiner = as_joiner(activation, dropout)
     big_blanks = transducers.as_durations("big_blank_durations", big_blank_durations, 2)
     variant = Transducer(
@@ -117,4 +118,4 @@ def joint_rnnt_loss(
     )  # fmt: skip
     if kept is not None:
         kept.explain(lattice, ready, scales, model)
-    return kernels.back_home(loss, encoder_out)
+    return dispatch.to_input_device(loss, encoder_out)

@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pathsum.arguments import Ready, Transcripts
-from pathsum.kernels.buffers import TransducerState
-from pathsum.kernels.steps import Joiner
+from pathsum._core.checks import Ready, Transcripts
+from pathsum._core.dispatch import operator
+from pathsum.kernels.common.layout import TransducerState
+from pathsum.kernels.transducer.layout import Joiner
 from pathsum.losses import derivatives, joiner_chunks
 from pathsum.losses.joiner_chunks import Layer
 from pathsum.losses.transducer_autograd import Options, model_of
-from pathsum.operators import operator
 
 _SETTINGS, _MODEL, _OPTIONS = slice(9, 21), slice(13, 21), slice(21, 24)
 """Among the forward operator's inputs."""

@@ -7,10 +7,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from pathsum import arguments, kernels, transducers
-from pathsum.arguments import Ready
-from pathsum.kernels.buffers import TransducerState, as_listed, working_dtype
-from pathsum.kernels.steps import HIDDEN_MULTIPLE, Joiner, Transducer
+from pathsum import kernels, transducers
+from pathsum._core import checks
+from pathsum._core.checks import Ready
+from pathsum.kernels.common.layout import TransducerState, as_listed, working_dtype
+from pathsum.kernels.transducer.layout import HIDDEN_MULTIPLE, Joiner, Transducer
 from pathsum.losses.transducer_autograd import Options
 
 CHUNK_BYTES = {"cuda": 128 << 20, "cpu": 8 << 20}
@@ -66,7 +67,7 @@ class _Nodes(NamedTuple):
 
 
 def _may_wait(like: Tensor, validate: bool) -> bool:
-    return not like.is_cuda or (validate and not arguments.is_capturing(like.device))
+    return not like.is_cuda or (validate and not checks.is_capturing(like.device))
 
 
 class _Chunk(NamedTuple):

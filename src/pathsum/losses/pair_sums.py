@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from pathsum import kernels
-from pathsum.kernels.buffers import negligible_occupancy
+from pathsum._core.dispatch import operator
+from pathsum.kernels.common.layout import negligible_occupancy
 from pathsum.losses import derivatives
-from pathsum.operators import operator
 
 
 def _powers(rows: Tensor) -> tuple[Tensor, Tensor]:

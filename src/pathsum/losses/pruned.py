@@ -3,9 +3,10 @@
 import torch
 from torch import Tensor
 
-from pathsum import arguments, kernels, transducers
-from pathsum.arguments import WholeNumbers
-from pathsum.kernels.steps import Transducer
+from pathsum import transducers
+from pathsum._core import checks, dispatch
+from pathsum._core.checks import IntsLike
+from pathsum.kernels.transducer.layout import Transducer
 from pathsum.losses import pruned_autograd
 from pathsum.losses.ranges import Ranges, as_ranges
 from pathsum.losses.transducer import with_options
@@ -18,7 +19,7 @@ def _from_the_end(values: Tensor, accumulate: str) -> Tensor:
 
 
 def prune_ranges(
-    occupancy: Tensor, logit_lengths: WholeNumbers, target_lengths: WholeNumbers, width: int, *, validate: bool = True
+    occupancy: Tensor, logit_lengths: IntsLike, target_lengths: IntsLike, width: int, *, validate: bool = True
 ) -> Tensor:
     """For each frame, `width` neighbouring positions that hold most of `simple_rnnt_loss`'s occupancy.
 
@@ -30,17 +31,17 @@ def prune_ranges(
     >>> prune_ranges(torch.zeros(1, 2, 3, 2), [2], [2], 2).tolist()
     [[[0, 1], [1, 2]]]
     """
-    arguments.check_scores("occupancy", occupancy, (4,), "B×T×(U+1)×2")
+    checks.check_scores("occupancy", occupancy, (4,), "B×T×(U+1)×2")
     (batch, max_frames, nodes, kinds), device = occupancy.shape, occupancy.device
     if kinds != 2 or nodes == 0:
         raise ValueError(f"occupancy must be B×T×(U+1)×2, but has shape {tuple(occupancy.shape)}")
-    if (width := arguments.whole_number("width", width)) < 2:
+    if (width := checks.as_int("width", width)) < 2:
         raise ValueError(f"width is {width}, but must be 2 or more, or no label could be emitted")
     given = {"logit_lengths": (logit_lengths, max_frames), "target_lengths": (target_lengths, nodes - 1)}
-    lengths = {name: arguments.as_lengths(name, values, batch) for name, (values, _) in given.items()}
-    if arguments.may_sync(occupancy, validate):
-        arguments.check_within(*((name, lengths[name], most, "occupancy") for name, (_, most) in given.items()))
-    frames, labels = (arguments.for_kernels(name, values, device).long()[:, None] for name, values in lengths.items())
+    lengths = {name: checks.as_lengths(name, values, batch) for name, (values, _) in given.items()}
+    if checks.may_sync(occupancy, validate):
+        checks.check_within(*((name, lengths[name], most, "occupancy") for name, (_, most) in given.items()))
+    frames, labels = (checks.for_kernels(name, values, device).long()[:, None] for name, values in lengths.items())
     width, t = min(width, nodes), torch.arange(max_frames, device=device)
     last, (blanks, emissions) = (labels - width + 1).clamp(0, nodes - width), occupancy.detach().unbind(3)
     inside = blanks.unfold(2, width, 1).sum(3) - torch.nn.functional.pad(emissions[:, :, : nodes - width], (1, 0))
@@ -64,7 +65,7 @@ def prune(
     transducers.check_pair(("encoder_out", "predictor_out"), encoder_out, predictor_out, None)
     ranges, (batch, nodes, size) = as_ranges(ranges, encoder_out), predictor_out.shape
     positions = ranges.clamp(0, nodes - 1)
-    if arguments.may_sync(encoder_out, validate) and not torch.equal(positions, ranges):
+    if checks.may_sync(encoder_out, validate) and not torch.equal(positions, ranges):
         b, t, r = (positions != ranges).nonzero()[0].tolist()
         raise ValueError(f"ranges[{b}, {t}, {r}] is {ranges[b, t, r]}, but predictor_out has {nodes} positions")
     rows = positions + nodes * torch.arange(batch, device=ranges.device)[:, None, None]
@@ -75,10 +76,10 @@ def prune(
 
 def pruned_rnnt_loss(
     logits: Tensor,
-    targets: WholeNumbers,
+    targets: IntsLike,
     ranges: Tensor,
-    logit_lengths: WholeNumbers,
-    target_lengths: WholeNumbers,
+    logit_lengths: IntsLike,
+    target_lengths: IntsLike,
     blank: int = -1,
     reduction: str = "mean",
     *,
@@ -99,10 +100,10 @@ def pruned_rnnt_loss(
     >>> pruned_rnnt_loss(torch.zeros(1, 2, 2, 5), [[1, 2]], torch.tensor([[[0, 1], [1, 2]]]), [2], [2])  # 4 ln 5
     tensor(6.4378)
     """
-    arguments.check_reduction(reduction)
-    arguments.check_scores("logits", logits, (4,), "B×T×R×V")
-    scores, (batch, max_frames, width, _) = kernels.within_reach(logits), logits.shape
-    targets = arguments.as_padded_targets(targets, batch)
+    checks.check_reduction(reduction)
+    checks.check_scores("logits", logits, (4,), "B×T×R×V")
+    scores, (batch, max_frames, width, _) = dispatch.to_backend(logits), logits.shape
+    targets = checks.as_padded_targets(targets, batch)
     lattice = pruned_autograd.lattice_of(scores, targets)
     model = with_options(Transducer(blank, softmax=bool(fused_log_softmax)), clamp, fastemit_lambda, delay_penalty)
     _, ready, model = transducers.pose(lattice, targets, logit_lengths, target_lengths, model, validate)
@@ -116,4 +117,4 @@ def pruned_rnnt_loss(
         model.blank, model.softmax, model.delay_penalty, model.fastemit, model.clamp, *options,
     )  # fmt: skip
     kept.explain(lattice, ready, scales, model)
-    return kernels.back_home(loss, logits)
+    return dispatch.to_input_device(loss, logits)

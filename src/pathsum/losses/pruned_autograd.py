@@ -6,12 +6,12 @@ from typing import Any
 from torch import Tensor
 
 from pathsum import kernels, transducers
-from pathsum.arguments import Ready
-from pathsum.kernels.buffers import TransducerState, as_listed
-from pathsum.kernels.steps import Transducer
+from pathsum._core.checks import Ready
+from pathsum._core.dispatch import operator
+from pathsum.kernels.common.layout import TransducerState, as_listed
+from pathsum.kernels.transducer.layout import Transducer
 from pathsum.losses import derivatives
 from pathsum.losses.transducer_autograd import Options
-from pathsum.operators import operator
 
 
 def lattice_of(logits: Tensor, targets: Tensor) -> Tensor:

@@ -6,17 +6,18 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from pathsum import arguments, transducers
-from pathsum.arguments import Ready, WholeNumbers
-from pathsum.kernels.steps import Transducer
+from pathsum import transducers
+from pathsum._core import checks
+from pathsum._core.checks import IntsLike, Ready
+from pathsum.kernels.transducer.layout import Transducer
 
 
-def as_ranges(ranges: WholeNumbers, like: Tensor, width: int | None = None) -> Tensor:
-    found = arguments.as_tensor("ranges", ranges)
+def as_ranges(ranges: IntsLike, like: Tensor, width: int | None = None) -> Tensor:
+    found = checks.as_tensor("ranges", ranges)
     if found.dim() != 3 or found.shape[:2] != like.shape[:2] or found.shape[2] != (width or found.shape[2] or 1):
         shape = f"{like.shape[0]}×{like.shape[1]}×{width or 'R'}"
         raise ValueError(f"ranges must be {shape}, with R at least 1, but has shape {tuple(found.shape)}")
-    return arguments.for_kernels("ranges", found, like.device).long()
+    return checks.for_kernels("ranges", found, like.device).long()
 
 
 class Ranges(NamedTuple):
@@ -25,7 +26,7 @@ class Ranges(NamedTuple):
     """B×T: the live frames whose positions do not count up by 1."""
 
     @staticmethod
-    def of(ranges: WholeNumbers, lattice: Tensor, ready: Ready, width: int | None = None) -> "Ranges":
+    def of(ranges: IntsLike, lattice: Tensor, ready: Ready, width: int | None = None) -> "Ranges":
         positions = as_ranges(ranges, lattice, width)
         is_live = torch.arange(lattice.shape[1], device=lattice.device) < ready.frames[:, None]
         return Ranges(positions, ((positions.diff(dim=2) != 1).any(2) | (positions[..., 0] < 0)) & is_live)

@@ -5,10 +5,11 @@ from typing import Literal, overload
 import torch
 from torch import Tensor
 
-from pathsum import arguments, kernels, transducers
-from pathsum.arguments import WholeNumbers, as_amount
-from pathsum.kernels.buffers import TransducerState, working_dtype
-from pathsum.kernels.steps import Transducer
+from pathsum import transducers
+from pathsum._core import checks, dispatch
+from pathsum._core.checks import IntsLike, as_float
+from pathsum.kernels.common.layout import TransducerState, working_dtype
+from pathsum.kernels.transducer.layout import Transducer
 from pathsum.losses import transducer_autograd
 from pathsum.losses.pair_sums import pair_sums
 from pathsum.losses.transducer_autograd import Options
@@ -51,22 +52,22 @@ def _weights(am: Tensor, lm: Tensor, tokens: Tensor, is_position: Tensor, lm_onl
 
 @overload
 def simple_rnnt_loss(
-    am: Tensor, lm: Tensor, targets: WholeNumbers, logit_lengths: WholeNumbers, target_lengths: WholeNumbers,
+    am: Tensor, lm: Tensor, targets: IntsLike, logit_lengths: IntsLike, target_lengths: IntsLike,
     blank: int = ..., reduction: str = ..., *, lm_only_scale: float = ..., am_only_scale: float = ...,
     return_occupancy: Literal[False] = ..., delay_penalty: float = ..., zero_infinity: bool = ..., validate: bool = ...,
 ) -> Tensor: ...  # fmt: skip
 @overload
 def simple_rnnt_loss(
-    am: Tensor, lm: Tensor, targets: WholeNumbers, logit_lengths: WholeNumbers, target_lengths: WholeNumbers,
+    am: Tensor, lm: Tensor, targets: IntsLike, logit_lengths: IntsLike, target_lengths: IntsLike,
     blank: int = ..., reduction: str = ..., *, lm_only_scale: float = ..., am_only_scale: float = ...,
     return_occupancy: Literal[True], delay_penalty: float = ..., zero_infinity: bool = ..., validate: bool = ...,
 ) -> tuple[Tensor, Tensor]: ...  # fmt: skip
 def simple_rnnt_loss(
     am: Tensor,
     lm: Tensor,
-    targets: WholeNumbers,
-    logit_lengths: WholeNumbers,
-    target_lengths: WholeNumbers,
+    targets: IntsLike,
+    logit_lengths: IntsLike,
+    target_lengths: IntsLike,
     blank: int = -1,
     reduction: str = "mean",
     *,
@@ -90,13 +91,13 @@ def simple_rnnt_loss(
     >>> simple_rnnt_loss(torch.zeros(1, 4, 5), torch.zeros(1, 3, 5), [[1, 2]], [4], [2])
     tensor(7.3540)
     """
-    arguments.check_reduction(reduction)
+    checks.check_reduction(reduction)
     transducers.check_pair(("am", "lm"), am, lm, "V")
-    lm_only, am_only = as_amount("lm_only_scale", lm_only_scale), as_amount("am_only_scale", am_only_scale)
+    lm_only, am_only = as_float("lm_only_scale", lm_only_scale), as_float("am_only_scale", am_only_scale)
     if lm_only + am_only > 1:
         raise ValueError(f"lm_only_scale and am_only_scale add up to {lm_only + am_only}, but may to at most 1")
     dtype = torch.promote_types(working_dtype(am), working_dtype(lm))
-    acoustic, language = kernels.within_reach(am), kernels.within_reach(lm)
+    acoustic, language = dispatch.to_backend(am), dispatch.to_backend(lm)
     (_, frames, vocabulary), nodes, device = acoustic.shape, lm.shape[1], acoustic.device
     lattice = transducers.lattice_like(acoustic, nodes, vocabulary)
     _, ready, model = transducers.pose(lattice, targets, logit_lengths, target_lengths, Transducer(blank), validate)
@@ -110,14 +111,14 @@ def simple_rnnt_loss(
     weights = _weights(*live, tokens, is_position, lm_only, am_only)
 
     # To the recursion there are two tokens: the blank, and the label. A bad label stays bad.
-    two_tokens = Transducer(0, softmax=False, delay_penalty=as_amount("delay_penalty", delay_penalty))
+    two_tokens = Transducer(0, softmax=False, delay_penalty=as_float("delay_penalty", delay_penalty))
     options = Options(reduction, bool(zero_infinity), bool(return_occupancy) or weights.requires_grad)
     loss, *parts = transducer_autograd.forward_operator(weights, is_label.int(), *ready[1:3], *two_tokens, *options)
     state = TransducerState(*parts)
     transducers.explain(lattice, ready, state.scales, model)
     if not return_occupancy:
-        return kernels.back_home(loss, am)
+        return dispatch.to_input_device(loss, am)
     has_paths = state.live_nodes() & (state.scales[:, None, None] > 0)
-    return kernels.back_home(loss, am), kernels.back_home(
+    return dispatch.to_input_device(loss, am), dispatch.to_input_device(
         torch.where(has_paths[..., None], state.arcs_by_node(), 0), am
     )

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from pathsum import arguments, kernels, transducers
-from pathsum.arguments import WholeNumbers, as_amount
-from pathsum.kernels.steps import Transducer
+from pathsum import transducers
+from pathsum._core import checks, dispatch
+from pathsum._core.checks import IntsLike, as_float
+from pathsum.kernels.transducer.layout import Transducer
 from pathsum.losses import transducer_autograd
 from pathsum.losses.transducer_autograd import Options
 from pathsum.transducers import as_durations
@@ -17,10 +18,10 @@ from pathsum.transducers import as_durations
 def with_options(variant: Transducer, clamp: float, fastemit_lambda: float, delay_penalty: float) -> Transducer:
     return Transducer(
         *variant[:4],
-        as_amount("sigma", variant.sigma, -math.inf),
-        as_amount("delay_penalty", delay_penalty),
-        as_amount("fastemit_lambda", fastemit_lambda),
-        float(clamp) if clamp != math.inf and as_amount("clamp", clamp, -math.inf) > 0 else math.inf,
+        as_float("sigma", variant.sigma, -math.inf),
+        as_float("delay_penalty", delay_penalty),
+        as_float("fastemit_lambda", fastemit_lambda),
+        float(clamp) if clamp != math.inf and as_float("clamp", clamp, -math.inf) > 0 else math.inf,
     )
 
 
@@ -31,21 +32,21 @@ def tdt_durations(durations: Sequence[int]) -> tuple[int, ...]:
 
 
 def _loss(
-    logits: Tensor, transcripts: tuple[WholeNumbers, WholeNumbers, WholeNumbers], variant: Transducer, reduction: str,
+    logits: Tensor, transcripts: tuple[IntsLike, IntsLike, IntsLike], variant: Transducer, reduction: str,
     clamp: float, fastemit_lambda: float, delay_penalty: float, zero_infinity: bool, inplace: bool, validate: bool,
 ) -> Tensor:  # fmt: skip
-    arguments.check_reduction(reduction)
+    checks.check_reduction(reduction)
     model = with_options(variant, clamp, fastemit_lambda, delay_penalty)
     scores, ready, model = transducers.pose(logits, *transcripts, model, validate)
     options = Options(reduction, bool(zero_infinity), torch.is_grad_enabled() and logits.requires_grad)
-    return kernels.back_home(transducer_autograd.loss(scores, ready, model, options, inplace), logits)
+    return dispatch.to_input_device(transducer_autograd.loss(scores, ready, model, options, inplace), logits)
 
 
 def rnnt_loss(
     logits: Tensor,
-    targets: WholeNumbers,
-    logit_lengths: WholeNumbers,
-    target_lengths: WholeNumbers,
+    targets: IntsLike,
+    logit_lengths: IntsLike,
+    target_lengths: IntsLike,
     blank: int = -1,
     clamp: float = -1,
     reduction: str = "mean",
@@ -88,9 +89,9 @@ def rnnt_loss(
 
 def multiblank_rnnt_loss(
     logits: Tensor,
-    targets: WholeNumbers,
-    logit_lengths: WholeNumbers,
-    target_lengths: WholeNumbers,
+    targets: IntsLike,
+    logit_lengths: IntsLike,
+    target_lengths: IntsLike,
     big_blank_durations: Sequence[int],
     blank: int = -1,
     sigma: float = 0.0,
@@ -122,9 +123,9 @@ def multiblank_rnnt_loss(
 
 def tdt_loss(
     logits: Tensor,
-    targets: WholeNumbers,
-    logit_lengths: WholeNumbers,
-    target_lengths: WholeNumbers,
+    targets: IntsLike,
+    logit_lengths: IntsLike,
+    target_lengths: IntsLike,
     durations: Sequence[int],
     blank: int = -1,
     sigma: float = 0.0,

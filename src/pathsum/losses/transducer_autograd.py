@@ -7,12 +7,13 @@ import torch
 from torch import Tensor
 
 from pathsum import kernels, transducers
-from pathsum.arguments import Ready
-from pathsum.kernels.buffers import TransducerState, gradient_like
-from pathsum.kernels.steps import Transducer
+from pathsum._core import dispatch
+from pathsum._core.checks import Ready
+from pathsum._core.dispatch import operator
+from pathsum.kernels.common.layout import TransducerState, gradient_like
+from pathsum.kernels.transducer.layout import Transducer
 from pathsum.losses import derivatives
 from pathsum.losses.inplace import check_overwritable
-from pathsum.operators import operator
 
 
 class Options(NamedTuple):
@@ -134,7 +135,7 @@ class _Eager(torch.autograd.Function):
 def loss(logits: Tensor, transcripts: Ready, model: Transducer, options: Options, inplace: bool) -> Tensor:
     """The reduced loss."""
     result: Tensor
-    if kernels.needs_operator(logits):
+    if dispatch.is_traced(logits):
         result = forward_operator(logits, *transcripts[:3], *model, *options)[0]
     elif options.keep:
         if inplace:

@@ -6,14 +6,14 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from pathsum import arguments
+from pathsum._core import checks
 
 
 def _as_tokens(name: str, values: Sequence[int] | Tensor) -> list[int]:
     listed = values.tolist() if isinstance(values, Tensor) else values
     if not hasattr(listed, "__iter__"):
         raise TypeError(f"{name} must be a list of tokens, not {values!r}")
-    return [arguments.whole_number(f"{name}[{i}]", token) for i, token in enumerate(listed)]
+    return [checks.as_int(f"{name}[{i}]", token) for i, token in enumerate(listed)]
 
 
 class Bans:
@@ -23,7 +23,7 @@ class Bans:
         self, end_tokens: int | Sequence[int] | Tensor, min_length: int, max_length: int, no_repeat_ngram: int,
         prefixes: Sequence[Sequence[int] | Tensor] | Tensor | None, batch: int, device: torch.device,
     ) -> None:  # fmt: skip
-        ends = torch.atleast_1d(arguments.as_tensor("end_tokens", end_tokens))
+        ends = torch.atleast_1d(checks.as_tensor("end_tokens", end_tokens))
         self.listed = {"end_tokens": _as_tokens("end_tokens", ends)}
         self.ends = torch.tensor(self.listed["end_tokens"], dtype=torch.int64, device=device)
         self.min_length, self.ngram, self.batch = min_length, no_repeat_ngram, batch

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from pathsum import arguments
+from pathsum._core import checks
 from pathsum.search.bans import Bans
 from pathsum.search.beams import Beams, Paths
 from pathsum.search.step import beam_step
@@ -50,7 +50,7 @@ def _reorder_tree(state: State, rows: Tensor, count: int) -> State:
 
 
 def _first_rows(start: Tensor | Sequence[int], state: Any) -> Tensor:
-    tokens = arguments.as_tensor("start", start)
+    tokens = checks.as_tensor("start", start)
     if tokens.dim() != 1 or (tokens.is_floating_point() and len(tokens)):
         raise ValueError(
             f"start must hold one whole number for each sentence, but is {tokens.dtype}, {tuple(tokens.shape)}"
@@ -63,7 +63,7 @@ def _logits_of(result: Any, rows: Tensor, vocabulary: int | None) -> Tensor:
     if not isinstance(result, tuple | list) or len(result) != 2:
         raise TypeError(f"step must return (logits, state), not {type(result).__name__}")
     logits: Tensor = result[0]
-    arguments.check_float("step's logits", logits)
+    checks.check_float("step's logits", logits)
     if logits.dim() != 2 or logits.shape != (len(rows), vocabulary or max(logits.shape[1], 1)):
         raise ValueError(f"step's logits must be {len(rows)}×{vocabulary or 'V'}, but have shape {tuple(logits.shape)}")
     if logits.device != rows.device:
@@ -129,14 +129,14 @@ def beam_search(
     (2, 0)
     """
     size, max_length = (
-        arguments.count_within("beam_size", beam_size, 1),
-        arguments.count_within("max_length", max_length, 1),
+        checks.int_in_range("beam_size", beam_size, 1),
+        checks.int_in_range("max_length", max_length, 1),
     )
     n_best, min_length = (
-        arguments.count_within("n_best", n_best, 1, size),
-        arguments.count_within("min_length", min_length, 0, max_length),
+        checks.int_in_range("n_best", n_best, 1, size),
+        checks.int_in_range("min_length", min_length, 0, max_length),
     )
-    penalty = arguments.as_amount("length_penalty", length_penalty, -math.inf)
+    penalty = checks.as_float("length_penalty", length_penalty, -math.inf)
     if abs(penalty) * math.log(max_length) > 60:
         raise ValueError(f"length_penalty is {penalty}, but max_length to that power is beyond float32")
     rows = _first_rows(start, state)
@@ -145,7 +145,7 @@ def beam_search(
         end_tokens,
         min_length,
         max_length,
-        arguments.count_within("no_repeat_ngram", no_repeat_ngram, 0),
+        checks.int_in_range("no_repeat_ngram", no_repeat_ngram, 0),
         prefixes,
         batch,
         device,

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from pathsum.kernels.selecting import Successors
+from pathsum.kernels.topk.layout import Successors
 
 
 class Paths(NamedTuple):

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pathsum.extras import needs_extra
-from pathsum.kernels.selecting import Successors
+from pathsum._core.errors import needs_extra
+from pathsum.kernels.topk.layout import Successors
 from pathsum.search.beams import Beams, Paths
 from pathsum.search.step import beam_step
 

@@ -5,13 +5,14 @@ import math
 import torch
 from torch import Tensor
 
-from pathsum import arguments, kernels
-from pathsum.kernels.buffers import working_dtype
-from pathsum.kernels.selecting import Successors
-from pathsum.operators import operator
-from pathsum.search.topk import in_order, with_contiguous_rows
+from pathsum import kernels
+from pathsum._core import checks, dispatch
+from pathsum._core.dispatch import operator
+from pathsum.kernels.common.layout import working_dtype
+from pathsum.kernels.topk.layout import Successors
+from pathsum.ops.topk import in_order, with_contiguous_rows
 
-MOST_CANDIDATES = 2**29
+MAX_CANDIDATES = 2**29
 
 
 def _allocate(
@@ -43,10 +44,10 @@ _step.register_fake(_allocate)
 
 
 def _beside(name: str, tensor: Tensor, logits: Tensor) -> Tensor:
-    arguments.check_float(name, tensor)
+    checks.check_float(name, tensor)
     if tensor.device != logits.device:
         raise ValueError(f"{name} is on {tensor.device}, but logits is on {logits.device}")
-    return kernels.within_reach(tensor.detach() if tensor.requires_grad else tensor)
+    return dispatch.to_backend(tensor.detach() if tensor.requires_grad else tensor)
 
 
 def beam_step(
@@ -79,16 +80,16 @@ def beam_step(
     >>> scores.exp(), beams, tokens
     (tensor([[0.9000, 0.6000]]), tensor([[0, 1]]), tensor([[1, 0]]))
     """
-    arguments.check_scores("logits", logits, (3,), "B×K×V")
+    checks.check_scores("logits", logits, (3,), "B×K×V")
     batch, beams, vocabulary = logits.shape
-    totals, k = _beside("beam_scores", beam_scores, logits), arguments.whole_number("k", k)
+    totals, k = _beside("beam_scores", beam_scores, logits), checks.as_int("k", k)
     if totals.shape != (batch, beams):
         raise ValueError(f"beam_scores must be {batch}×{beams}, but has shape {tuple(totals.shape)}")
     if not 0 <= k <= beams * vocabulary:
         raise ValueError(f"k is {k}, but must be from 0 to {beams * vocabulary}: {beams} beams of {vocabulary} tokens")
-    if beams * vocabulary > MOST_CANDIDATES:
+    if beams * vocabulary > MAX_CANDIDATES:
         raise ValueError(f"logits has {beams} beams of {vocabulary} tokens, but K·V may be at most 2**29")
-    if not 1e-30 <= arguments.as_amount("temperature", temperature, -math.inf) <= 1e30:
+    if not 1e-30 <= checks.as_float("temperature", temperature, -math.inf) <= 1e30:
         raise ValueError(f"temperature is {temperature}, but must be above 0: from 1e-30 to 1e30")
     if bias is not None:
         bias = _beside("bias", bias, logits)
@@ -96,4 +97,4 @@ def beam_step(
             raise ValueError(f"bias has shape {tuple(bias.shape)}, which does not broadcast to {tuple(logits.shape)}")
     scores = _beside("logits", logits, logits)
     found = _step(scores, totals, bias, k, 1 / float(temperature), bool(normalize))
-    return Successors(*found if scores is logits else [kernels.back_home(part, logits) for part in found])
+    return Successors(*found if scores is logits else [dispatch.to_input_device(part, logits) for part in found])

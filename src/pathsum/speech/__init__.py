@@ -1,6 +1,6 @@
 """From audio, with or without its text, to words with times. Needs the `speech` extra."""
 
-from pathsum.extras import needs_extra
+from pathsum._core.errors import needs_extra
 
 with needs_extra("speech"):
     from pathsum.speech.aligner import Aligner, align_emissions

@@ -8,16 +8,16 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from pathsum import arguments
-from pathsum.align.lines import MOST_CELLS
-from pathsum.arguments import choose_device
+from pathsum._core import checks
+from pathsum._core.checks import choose_device
+from pathsum.align.lines import MAX_CELLS
 from pathsum.speech import emissions, judging, placing, readings
 from pathsum.speech.alignment import Alignment
 from pathsum.speech.audio import recorded
 from pathsum.speech.model import DEFAULT_MODEL, SHORTEST_SECONDS, AcousticModel, Progress
 from pathsum.speech.script import Script
 from pathsum.speech.spelling import ListSpeller, Speller
-from pathsum.wfst.tokens import Tokens
+from pathsum.text.vocabulary import Tokens
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Options:
     @staticmethod
     def of(language: str, skip_lines: bool, gap_penalty: float) -> "Options":
         """A gap inside a line costs more than one between lines, or a line could reach out for words elsewhere."""
-        penalty = arguments.as_amount("gap_penalty", gap_penalty)
+        penalty = checks.as_float("gap_penalty", gap_penalty)
         return Options(readings.check_language(language), placing.Search(penalty, penalty + 1, bool(skip_lines)))
 
 
@@ -51,7 +51,7 @@ class Target:
                 f"{self.script.name}: is too long for the audio: it needs {self.needed} frames "
                 f"({self.needed * self.frame_seconds:.2f} s), and the audio lasts {seconds:.2f} s; {judging.FOREIGN}"
             )
-        if frames * self.needed > MOST_CELLS:
+        if frames * self.needed > MAX_CELLS:
             raise ValueError(f"{self.script.name}: is too much text to align with {seconds / 3600:.1f} hours at once")
 
     def align(self, scores: Tensor, seconds: float, start: float = 0.0) -> Alignment:
@@ -158,7 +158,7 @@ def align_emissions(
         blank: the blank's name, if it is not a usual one such as <blk> or <pad>.
         separator: the token between words, if it is not a usual one such as |.
     """
-    if arguments.as_amount("frame_seconds", frame_seconds) == 0:
+    if checks.as_float("frame_seconds", frame_seconds) == 0:
         raise ValueError(f"frame_seconds is {frame_seconds}, but must be finite and above 0")
     ready = emissions.as_log_probs("scores", scores)
     table = emissions.fitted(Tokens.of("tokens", dict(enumerate(tokens)), blank, separator), ready, "scores")

@@ -14,12 +14,12 @@ import soxr
 import torch
 from numpy.typing import ArrayLike, NDArray
 
-from pathsum import arguments
+from pathsum._core import checks
 from pathsum.speech.alignment import Recording
 
 Samples = NDArray[np.float32]
 
-MOST_HOURS = 24
+MAX_HOURS = 24
 SLACK_SECONDS = 0.25
 """How far the samples may fall short of the file's own clock before some count as lost."""
 
@@ -101,14 +101,14 @@ def recorded(
     audio: str | os.PathLike[str] | ArrayLike, sample_rate: int | None, rate: int, channel: int | None = None
 ) -> tuple[str, Samples, Recording | None]:
     """What to call a file or a caller's samples in an error, the samples at a model's rate, and their file."""
-    channel = None if channel is None else arguments.whole_number("channel", channel)
+    channel = None if channel is None else checks.as_int("channel", channel)
     if isinstance(audio, str | os.PathLike):
         if sample_rate is not None:
             raise ValueError("sample_rate goes with samples only: a file states its own")
         return str(audio), *read_recording(Path(audio), rate, channel)
     if channel is not None:
         raise ValueError("channel goes with a file only: samples are one channel already")
-    if sample_rate is None or arguments.whole_number("sample_rate", sample_rate) <= 0:
+    if sample_rate is None or checks.as_int("sample_rate", sample_rate) <= 0:
         raise ValueError(f"samples need a sample_rate above 0, not {sample_rate}")
     given = np.asarray(audio.detach().cpu().float() if isinstance(audio, torch.Tensor) else audio, np.float32)
     if given.ndim != 1 or not np.isfinite(given).all():
@@ -181,5 +181,5 @@ def check_channel(channel: int | None, channels: int) -> None:
 
 
 def _check_length(seconds: float) -> None:
-    if seconds > MOST_HOURS * 3600:
-        raise ValueError(f"is longer than a recording may be ({MOST_HOURS} hours): split it")
+    if seconds > MAX_HOURS * 3600:
+        raise ValueError(f"is longer than a recording may be ({MAX_HOURS} hours): split it")

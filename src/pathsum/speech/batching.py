@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 from pathsum.speech.audio import Samples
 from pathsum.speech.model import CONTEXT_SECONDS, WINDOW_SECONDS, AcousticModel
 
-BATCH_SECONDS, MOST_PADDING = 80.0, 0.25
+BATCH_SECONDS, MAX_PADDING = 80.0, 0.25
 _PROBE_TOLERANCE = 0.02
 """Well above a GPU's rounding, and well below what padding does to a model that hears it."""
 
@@ -22,7 +22,7 @@ def batches(seconds: Sequence[float]) -> Iterator[list[int]]:
     for i in sorted(range(len(seconds)), key=lambda i: -seconds[i]):
         longest = seconds[batch[0]] if batch else 0.0
         is_full = longest * (len(batch) + 1) > BATCH_SECONDS or longest > WINDOW_SECONDS + CONTEXT_SECONDS
-        if is_full or seconds[i] < (1 - MOST_PADDING) * longest:
+        if is_full or seconds[i] < (1 - MAX_PADDING) * longest:
             yield batch
             batch = []
         batch.append(i)

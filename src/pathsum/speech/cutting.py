@@ -9,14 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from pathsum import files
+from pathsum._core import writing
 from pathsum.speech import audio, output, saved
 from pathsum.speech.alignment import Alignment, Recording
 from pathsum.speech.output.display import one_row
 from pathsum.speech.output.manifests import Clip, clips_of, json_lines
 
 MANIFEST, MANIFEST_VERSION = "manifest.jsonl", 1
-MOST_WAV_SAMPLES = 2**31 - 64
+MAX_WAV_SAMPLES = 2**31 - 64
 
 
 def other_entries(folder: Path, source: str, channel: int | None) -> list[dict[str, Any]]:
@@ -62,13 +62,13 @@ def cut(alignment: Alignment, folder: Path, least_confidence: float) -> tuple[li
     names = {clip.number: f"{stem}-{clip.number:04}.wav" for clip in kept}
     if shared := set(names.values()) & {entry["audio_filepath"] for entry in entries}:
         raise ValueError(f"{folder / min(shared)}: is a clip of another recording: choose another folder")
-    if any(clip.last - clip.first > MOST_WAV_SAMPLES for clip in kept):
+    if any(clip.last - clip.first > MAX_WAV_SAMPLES for clip in kept):
         raise ValueError(f"{recording.path}: one line's clip would pass the 4 GB of a WAV file: break the line")
     folder.mkdir(parents=True, exist_ok=True)
     if (folder / MANIFEST).exists():  # If this run is stopped, no old entry may describe a new clip.
         output.write_text(folder / MANIFEST, json_lines(entries))
     for clip, data in _samples_of(recording, kept):
-        with files.written_whole(folder / names[clip.number]) as file, wave.open(file, "wb") as sound:
+        with writing.atomic_write(folder / names[clip.number]) as file, wave.open(file, "wb") as sound:
             sound.setparams((1, 2, recording.rate, len(data) // 2, "NONE", ""))
             sound.writeframes(data)
         entries.append(

@@ -14,8 +14,8 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from pathsum import files
-from pathsum.wfst.tokens import Tokens
+from pathsum._core import errors
+from pathsum.text.vocabulary import Tokens
 
 FRAMES_OF_SLACK = 4
 """How far a model's frames may fall short of its audio, or pass its end."""
@@ -31,7 +31,9 @@ def _reading(path: Path) -> Iterator[None]:
     try:
         yield
     except _DAMAGE as error:
-        raise ValueError(f"{path}: is cut short or damaged, or holds no plain array: {files.describe(error)}") from None
+        raise ValueError(
+            f"{path}: is cut short or damaged, or holds no plain array: {errors.describe(error)}"
+        ) from None
 
 
 def read(path: Path, key: str | None) -> Tensor:

@@ -17,7 +17,7 @@ from pathsum.speech.placing import ABSENT, WILD, Unit
 from pathsum.speech.script import Script
 from pathsum.speech.spelling import spoken_parts
 from pathsum.speech.transcript import words_of
-from pathsum.wfst.tokens import Tokens
+from pathsum.text.vocabulary import Tokens
 
 FEWEST_GAP_LETTERS, GAP_PAUSE_SECONDS = 2, 2.0
 """A gap is listed if the model hears this many letters in it, and ends at a pause this long."""

@@ -21,7 +21,7 @@ from pathsum.speech import readings
 from pathsum.speech.script import Script, Written
 from pathsum.speech.spelling import Speller
 from pathsum.speech.transcript import greedy_words
-from pathsum.wfst.tokens import Tokens
+from pathsum.text.vocabulary import Tokens
 
 WILDCARD_PENALTY = 1.0
 """A wildcard scores this much less than the best token that is not a pause."""

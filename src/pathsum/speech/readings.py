@@ -10,8 +10,8 @@ from typing import Any
 
 import num2words
 
-MOST_READINGS = 12
-MOST_DIGITS = 15
+MAX_READINGS = 12
+MAX_DIGITS = 15
 _CURRENCIES = {"$": "USD", "€": "EUR", "£": "GBP", "¥": "JPY", "₹": "INR", "₽": "RUB"}
 _SIGNS = {
     "en": {"%": "percent,per cent", "&": "and", "+": "plus", "@": "at"},
@@ -64,7 +64,7 @@ def _digit_by_digit(digits: str, language: str) -> list[str]:
 
 def _whole(digits: str, language: str, is_count: bool = False) -> list[str]:
     """A count of something is no year and no date."""
-    if len(digits) > MOST_DIGITS:
+    if len(digits) > MAX_DIGITS:
         return _digit_by_digit(digits, language)
     number = int(digits)
     plain, years = _said(number, language), _said(number, language, "year") if 100 < number < 10_000 else []
@@ -107,7 +107,7 @@ def _amount(amount: str, language: str, is_count: bool = False) -> list[str]:
 
 def _money(amount: str, sign: str, language: str) -> list[str]:
     found = []
-    for whole, decimals in _values(amount) if len(amount) <= MOST_DIGITS else ():
+    for whole, decimals in _values(amount) if len(amount) <= MAX_DIGITS else ():
         value, names = decimal.Decimal(f"{whole}.{decimals or '00'}"), _sign(sign, language)
         for text in _said(value, language, "currency", currency=_CURRENCIES[sign], separator="|"):
             units, _, cents = text.partition("|")
@@ -120,7 +120,7 @@ def _money(amount: str, sign: str, language: str) -> list[str]:
             for text in list(dict.fromkeys(_whole(whole, language, True)))[:3]
             for name in names
         ]
-    return found[: MOST_READINGS - 2] + _amount(amount, language, True)
+    return found[: MAX_READINGS - 2] + _amount(amount, language, True)
 
 
 def _sign(sign: str, language: str) -> list[str]:
@@ -157,4 +157,4 @@ def readings(word: str, language: str) -> tuple[str, ...]:
     # The same choice for every piece, as for a telephone number, and then the choices nearest the first.
     picks = [tuple(0 for _ in choices), tuple(len(each) - 1 for each in choices), *sorted(picks, key=sum)]
     texts = (" ".join(" ".join(each[i] for each, i in zip(choices, pick, strict=True)).split()) for pick in picks)
-    return tuple(filter(None, dict.fromkeys(texts)))[:MOST_READINGS]
+    return tuple(filter(None, dict.fromkeys(texts)))[:MAX_READINGS]

@@ -7,7 +7,7 @@ import typing
 from pathlib import Path
 from typing import Any, TypeVar
 
-from pathsum import files
+from pathsum._core import errors
 from pathsum.speech.alignment import AlignedWord, Alignment, Character, Gap, Line, Recording, Word, of_words
 
 VERSION = 1
@@ -49,7 +49,7 @@ _FIELDS: dict[type, dict[str, Any]] = {
 def check_version(given: object, version: int = VERSION, path: Path | None = None) -> None:
     if given != version:
         fault = ValueError(f"its version is {given!r}, and this pathsum reads version {version}")
-        raise fault if path is None else files.in_file(path, fault)
+        raise fault if path is None else errors.in_file(path, fault)
 
 
 def from_json(content: dict[str, Any]) -> Alignment:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import regex
 
-from pathsum import files
+from pathsum._core import errors
 from pathsum.speech import subtitles
 from pathsum.speech.text import decoded
 
@@ -67,7 +67,7 @@ class Script:
                 [cue[:2] for cue in subtitles.cues_of(text, kind)] if kind else map(re.Match.span, _LINE.finditer(text))
             )
         except ValueError as error:
-            raise files.in_file(name, error) from None
+            raise errors.in_file(name, error) from None
         lines = (list(_words(subtitles.without_tags(text[start:end]), start, kind)) for start, end in spans)
         if not (kept := list(filter(None, lines))):
             raise ValueError(f"{name}: holds no words")

@@ -8,7 +8,7 @@ import torch
 from anyascii import anyascii
 from torch import Tensor
 
-from pathsum.wfst.tokens import Tokens
+from pathsum.text.vocabulary import Tokens
 
 LONGEST_WORD = 1000
 _APOSTROPHES = re.compile("[\u2018\u2019\u02bc\u0060\u00b4]")

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from pathsum.speech import subtitles
 
-MOST_BYTES = 16 << 20
+MAX_BYTES = 16 << 20
 
 _MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
@@ -35,7 +35,7 @@ def _line_of(before: str) -> int:
     return len((before + ".").splitlines())
 
 
-def decoded(path: Path, most_bytes: int = MOST_BYTES, kind: str = "transcript") -> str:
+def decoded(path: Path, most_bytes: int = MAX_BYTES, kind: str = "transcript") -> str:
     """The text of a file in UTF-8, UTF-16, UTF-32 or Windows-1252."""
     with path.open("rb") as file:
         data = file.read(most_bytes + 1)

@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from numpy.typing import ArrayLike
 
-from pathsum.arguments import choose_device
+from pathsum._core.checks import choose_device
 from pathsum.speech import transcript
 from pathsum.speech.audio import recorded
 from pathsum.speech.model import DEFAULT_MODEL, SHORTEST_SECONDS, AcousticModel, Progress
 from pathsum.speech.transcript import Transcript
+from pathsum.text.symbols import Symbols
 from pathsum.wfst import Decoder, Graph, saved
 from pathsum.wfst.boosts import Bonuses
-from pathsum.wfst.symbols import Symbols
 
 ACOUSTIC_SCALE = 2.0
 """A CTC model knows some of the language itself, so the language model gets the usual half weight."""

@@ -10,9 +10,9 @@ from torch import Tensor
 from pathsum.align.spans import merge_tokens
 from pathsum.speech.alignment import Word
 from pathsum.speech.model import AcousticModel
+from pathsum.text.vocabulary import Tokens
 from pathsum.wfst import Graph, Hypothesis, Lattice
 from pathsum.wfst.paths import Sentence
-from pathsum.wfst.tokens import Tokens
 
 Spans = list[tuple[str, tuple[int, int]]]
 

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from pathsum import arguments
-from pathsum.kernels.searches import BEGINS_WORD, ENDS_WORD, SILENT, SPELLS
+from pathsum._core import checks
+from pathsum.kernels.wfst.layout import BEGINS_WORD, ENDS_WORD, SILENT, SPELLS
 from pathsum.wfst.arcs import Array
 
 
@@ -25,7 +25,7 @@ def as_indices(name: str, values: Any, most: int = 2**31) -> Array:
 
 
 def _column(name: str, value: int | None) -> int | None:
-    if value is not None and not 0 <= (value := arguments.whole_number(name, value)) < 2**30:
+    if value is not None and not 0 <= (value := checks.as_int(name, value)) < 2**30:
         raise ValueError(f"{name} is {value}, but must be a column of the scores, counted from 0")
     return value
 

@@ -6,17 +6,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pathsum import kernels
-from pathsum.kernels.searches import DESTINATION, LABEL, WEIGHT, WORD
+from pathsum.kernels.wfst.layout import DESTINATION, LABEL, WEIGHT, WORD
 
 Array = NDArray[Any]
 
-MOST_STATES = 10**9
-MOST_ARCS = 2 * 10**9
-MOST_LABELS = 2**24
+MAX_STATES = 10**9
+MAX_ARCS = 2 * 10**9
+MAX_LABELS = 2**24
 
 
 def host_kernels() -> Any:
-    return kernels.on_host("graphs")
+    return kernels.on_host("wfst.cpu_graphs")
 
 
 def ranges(firsts: Array, counts: Array) -> Array:
@@ -38,9 +38,9 @@ def weights_of(arcs: Array) -> Array:
 
 
 def check_size(states: int, arcs: int) -> None:
-    if states > MOST_STATES or arcs > MOST_ARCS:
+    if states > MAX_STATES or arcs > MAX_ARCS:
         raise ValueError(
-            f"has {states:,} states and {arcs:,} arcs, but a graph may have {MOST_STATES:,} and {MOST_ARCS:,}"
+            f"has {states:,} states and {arcs:,} arcs, but a graph may have {MAX_STATES:,} and {MAX_ARCS:,}"
         )
 
 
@@ -49,7 +49,7 @@ def check_arcs(arcs: Array, finals: Array) -> None:
     states, unsigned = len(finals), arcs.view(np.uint32)
     for field, limit, fault in [
         (DESTINATION, states, f"leads to state {{}}, but the graph has {states} states"),
-        (LABEL, MOST_LABELS, "has the input label {}, but a label is from 0 to 2**24 − 1"),
+        (LABEL, MAX_LABELS, "has the input label {}, but a label is from 0 to 2**24 − 1"),
         (WORD, 2**31, "has the output label {}, but a label is 0 or more"),
     ]:
         if len(arcs) and unsigned[:, field].max() >= limit:

@@ -9,14 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pathsum import arguments
-from pathsum.kernels.searches import WORD
+from pathsum._core import checks
+from pathsum.kernels.wfst.layout import WORD
+from pathsum.text.vocabulary import folded
 from pathsum.wfst.arcs import Array
 from pathsum.wfst.graph import Graph
-from pathsum.wfst.tokens import folded
 
 Bonuses = Mapping[str, float] | Mapping[int, float] | Mapping[str | int, float]
-MOST_BONUS = 1000.0
+MAX_BONUS = 1000.0
 
 
 def _ids(graph: Graph, word: Any) -> list[int]:
@@ -25,7 +25,7 @@ def _ids(graph: Graph, word: Any) -> list[int]:
         alike = graph._ids_by_folded_name().get(folded(word), [])
         found = [key for key in alike if (graph.words or {})[key] == word] or alike
     else:
-        key = arguments.whole_number("a word in boost", word)
+        key = checks.as_int("a word in boost", word)
         found = [key] if 0 < key < 2**31 and (graph.words is None or key in graph.words) else []
     if not found:
         raise ValueError(
@@ -47,8 +47,8 @@ class Boost:
             return None
         bonuses: dict[int, float] = {}
         for word, value in given.items():
-            if abs(bonus := arguments.as_amount(f"boost[{word!r}]", value, -math.inf)) > MOST_BONUS:
-                raise ValueError(f"boost[{word!r}] is {value}, but must be from {-MOST_BONUS:g} to {MOST_BONUS:g}")
+            if abs(bonus := checks.as_float(f"boost[{word!r}]", value, -math.inf)) > MAX_BONUS:
+                raise ValueError(f"boost[{word!r}] is {value}, but must be from {-MAX_BONUS:g} to {MAX_BONUS:g}")
             bonuses |= dict.fromkeys(_ids(graph, word), bonus)
         words = sorted(bonuses)
         table = np.stack(

@@ -7,8 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pathsum import arguments, kernels
-from pathsum.kernels.searches import STREAM
+from pathsum import kernels
+from pathsum._core import checks, dispatch
+from pathsum.kernels.wfst.layout import STREAM
 from pathsum.wfst import search, stream
 from pathsum.wfst.arcs import Array
 from pathsum.wfst.boosts import Bonuses, Boost, check_cycles
@@ -22,13 +23,13 @@ _LATTICE_MARGIN = 0.01
 
 
 def _amount(name: str, value: float, least: float, most: float = _LARGEST) -> float:
-    if not least <= (amount := arguments.as_amount(name, value, -math.inf)) <= most:
+    if not least <= (amount := checks.as_float(name, value, -math.inf)) <= most:
         raise ValueError(f"{name} is {value}, but must be from {least:g} to {most:g}")
     return amount
 
 
 def _beam(name: str, value: float) -> float:
-    return value if value == math.inf else min(arguments.as_amount(name, value), _LARGEST)
+    return value if value == math.inf else min(checks.as_float(name, value), _LARGEST)
 
 
 class Decoder:
@@ -70,8 +71,8 @@ class Decoder:
         self._first_record = record = np.zeros(1, STREAM)
         record["frame"], record["width"], record["blank"] = -1, math.inf, -1
         record["beam"] = _beam("beam", beam)
-        record["max_active"] = min(arguments.count_within("max_active", max_active, 1), 2**30)
-        record["min_active"] = min(arguments.count_within("min_active", min_active, 0), record["max_active"].item())
+        record["max_active"] = min(checks.int_in_range("max_active", max_active, 1), 2**30)
+        record["min_active"] = min(checks.int_in_range("min_active", min_active, 0), record["max_active"].item())
         record["scale"] = _amount("acoustic_scale", acoustic_scale, 1 / _LARGEST)
         record["penalty"] = word_penalty = _amount("word_penalty", word_penalty, -_LARGEST)
         if _amount("skip_blanks_above", skip_blanks_above, 0.5, 1) < 1:
@@ -87,7 +88,7 @@ class Decoder:
     def decode(
         self,
         log_probs: Tensor,
-        lengths: arguments.WholeNumbers | None = None,
+        lengths: checks.IntsLike | None = None,
         *,
         boost: Bonuses | Sequence[Bonuses | None] | None = None,
     ) -> list[Hypothesis]:
@@ -117,7 +118,7 @@ class Decoder:
         return stream.Stream(self, search.Searches.start(self._graph._tables, self._first_record, frames, boosts))
 
     def advance(
-        self, streams: Sequence[stream.Stream], log_probs: Tensor, lengths: arguments.WholeNumbers | None = None
+        self, streams: Sequence[stream.Stream], log_probs: Tensor, lengths: checks.IntsLike | None = None
     ) -> Partials:
         """Feed some open streams their next frames, a row of B×T×V scores each. Returns their words so far."""
         scores, frames = self._checked(log_probs, lengths)
@@ -129,9 +130,9 @@ class Decoder:
         """`Stream.finish` for many streams at once."""
         return stream.finish(self, list(streams))
 
-    def _checked(self, log_probs: Tensor, lengths: arguments.WholeNumbers | None) -> tuple[Tensor, Array]:
-        arguments.check_scores("log_probs", log_probs, (3,), "B×T×V")
-        scores, (batch, frames, vocabulary) = kernels.within_reach(log_probs.detach()), log_probs.shape
+    def _checked(self, log_probs: Tensor, lengths: checks.IntsLike | None) -> tuple[Tensor, Array]:
+        checks.check_scores("log_probs", log_probs, (3,), "B×T×V")
+        scores, (batch, frames, vocabulary) = dispatch.to_backend(log_probs.detach()), log_probs.shape
         if scores.device != self._graph.device:
             raise ValueError(
                 f"log_probs is on {scores.device}, but the graph is on {self._graph.device}: "
@@ -141,7 +142,7 @@ class Decoder:
             raise ValueError(f"log_probs has {vocabulary} columns, but a label of the graph reads column {column}")
         if lengths is None:
             return scores, np.full(batch, frames)
-        return scores, arguments.lengths_on_host("lengths", lengths, batch, frames)
+        return scores, checks.lengths_on_host("lengths", lengths, batch, frames)
 
     def _no_frames(self, count: int) -> tuple[Tensor, Array]:
         return torch.zeros((count, 1, 1), dtype=torch.float32, device=self._graph.device), np.zeros(count, np.int64)

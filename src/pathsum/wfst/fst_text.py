@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from pathsum.files import shown, text_blocks
-from pathsum.wfst.arcs import MOST_STATES, Array, Fst, host_kernels, rows
+from pathsum._core.errors import quote
+from pathsum._core.reading import text_blocks
+from pathsum.wfst.arcs import MAX_STATES, Array, Fst, host_kernels, rows
 
 
 def _numbers(convert: Callable[[bytes], Any], fields: Array, lines: Array, is_good: Any, what: str) -> Array:
@@ -25,13 +26,13 @@ def _numbers(convert: Callable[[bytes], Any], fields: Array, lines: Array, is_go
                 continue
         except (ValueError, OverflowError):
             pass
-        raise ValueError(f"line {line}: {shown(field)} is not {what}")
+        raise ValueError(f"line {line}: {quote(field)} is not {what}")
     raise AssertionError("a column failed, and none of its fields did")
 
 
 def _states(fields: Array, lines: Array) -> Array:
-    what = f"a state: a whole number from 0 to {MOST_STATES - 1:,}"
-    return _numbers(int, fields, lines, lambda x: (x >= 0) & (x < MOST_STATES), what).astype(np.int32)
+    what = f"a state: a whole number from 0 to {MAX_STATES - 1:,}"
+    return _numbers(int, fields, lines, lambda x: (x >= 0) & (x < MAX_STATES), what).astype(np.int32)
 
 
 class _Labels:
@@ -61,7 +62,7 @@ class _Labels:
         for place, name in enumerate(self.seen):
             if name not in known:
                 lack = f"no table of {self.option} was given" if self.table is None else f"is not in {self.option}"
-                raise ValueError(f"line {lines[np.argmax(places == place)]}: {shown(name)} is no label, and {lack}")
+                raise ValueError(f"line {lines[np.argmax(places == place)]}: {quote(name)} is no label, and {lack}")
         labels: Array = np.array([known[name] for name in self.seen], np.int32)[places]
         return labels
 

@@ -12,13 +12,13 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
-from pathsum import arguments, files
-from pathsum.kernels.searches import LABEL, WORD, Tables
+from pathsum._core import checks, reading
+from pathsum.kernels.wfst.layout import LABEL, WORD, Tables
+from pathsum.text.symbols import Symbols, as_table
+from pathsum.text.vocabulary import folded
 from pathsum.wfst import fst_text, openfst, saved
 from pathsum.wfst.alphabet import Alphabet, as_indices
-from pathsum.wfst.arcs import MOST_LABELS, MOST_STATES, Array, Fst, Layout, rows
-from pathsum.wfst.symbols import Symbols, as_table
-from pathsum.wfst.tokens import folded
+from pathsum.wfst.arcs import MAX_LABELS, MAX_STATES, Array, Fst, Layout, rows
 from pathsum.wfst.vocabulary import Vocabulary
 
 
@@ -84,7 +84,7 @@ class Graph:
             ValueError: for a file that is damaged or of another kind, or a graph with a negative epsilon cycle.
         """
         names, inputs, word_starts = as_table("words", words), as_table("tokens", tokens), list(word_starts)
-        with files.unpacked(Path(path)) as file:
+        with reading.open_compressed(Path(path)) as file:
             head = file.peek(len(saved.MAGIC))
             if head.startswith(saved.MAGIC):
                 if word_starts or any(option is not None for option in (words, tokens, columns, blank, separator)):
@@ -122,12 +122,12 @@ class Graph:
         >>> Graph.from_arcs(*zip(*arcs), {1: 0.0}, words={1: "yes"})
         Graph(2 states, 2 arcs, on cpu)
         """
-        start = arguments.whole_number("start", start)
+        start = checks.as_int("start", start)
         dense = None if isinstance(finals, Mapping) else _weights("finals", finals)
-        states = MOST_STATES if dense is None else len(dense)
+        states = MAX_STATES if dense is None else len(dense)
         given = {
             "sources": as_indices("sources", sources, states),
-            "labels": as_indices("labels", labels, MOST_LABELS),
+            "labels": as_indices("labels", labels, MAX_LABELS),
             "outputs": as_indices("outputs", outputs),
             "weights": _weights("weights", weights),
             "destinations": as_indices("destinations", destinations, states),

@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 
-from pathsum.kernels.searches import NOT_A_NUMBER, READY, TOO_WIDE
+from pathsum.kernels.wfst.layout import NOT_A_NUMBER, READY, TOO_WIDE
 from pathsum.wfst import paths, search
 from pathsum.wfst.arcs import Array
 from pathsum.wfst.graph import Graph
@@ -44,7 +44,7 @@ class Hypothesis(Sentence):
 def check_width(streams: Array, first: int = 0) -> None:
     for index in np.flatnonzero(streams["status"] == TOO_WIDE):
         raise ValueError(
-            f"utterance {first + index} makes more than {search.MOST_SCRATCH:,} tokens in frame "
+            f"utterance {first + index} makes more than {search.MAX_SCRATCH:,} tokens in frame "
             f"{streams['frame'][index]}: lower the beam or max_active"
         )
 

@@ -8,13 +8,13 @@ from pathlib import Path
 
 import numpy as np
 
-from pathsum import arguments, files
+from pathsum._core import checks, writing
 from pathsum.wfst import confidence, lattice_files, oracle, paths
 from pathsum.wfst.links import Detached, Links
 from pathsum.wfst.paths import Sentence
 from pathsum.wfst.trellis import Scales
 
-MOST_ALTERNATIVES = 10_000
+MAX_ALTERNATIVES = 10_000
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,8 +50,8 @@ class Lattice:
 
     def nbest(self, n: int) -> list[Alternative]:
         """The n best distinct texts, in the order of cost minus bonus. There are fewer if the beam holds fewer."""
-        if not 0 <= (n := arguments.whole_number("n", n)) <= MOST_ALTERNATIVES:
-            raise ValueError(f"n is {n}, but must be from 0 to {MOST_ALTERNATIVES:,}")
+        if not 0 <= (n := checks.as_int("n", n)) <= MAX_ALTERNATIVES:
+            raise ValueError(f"n is {n}, but must be from 0 to {MAX_ALTERNATIVES:,}")
         trellis, vocabulary, scales = self._links.trellis, self._links.vocabulary, self._scales
         if n == 0 or not trellis.nodes:
             return []
@@ -86,7 +86,7 @@ class Lattice:
         """The same paths under other scales. These replace the search's own, whose `graph_scale` is 1."""
         given = {"acoustic_scale": acoustic_scale, "graph_scale": graph_scale, "word_penalty": word_penalty}
         scales = Scales._make(
-            old if new is None else arguments.as_amount(name, new, -math.inf if name == "word_penalty" else 0)
+            old if new is None else checks.as_float(name, new, -math.inf if name == "word_penalty" else 0)
             for old, (name, new) in zip(self._scales, given.items(), strict=True)
         )
         return Lattice(self._links, scales)
@@ -113,5 +113,5 @@ class Lattice:
         if not isinstance(key, str) or key.split() != [key]:
             raise ValueError(f"key is {key!r}, but must be a name without white space")
         plain = lattice_files.Plain.of(self._links.trellis, self._links.vocabulary, self._scales)
-        with files.written_whole(Path(path)) as file:
+        with writing.atomic_write(Path(path)) as file:
             write(file, plain, key)

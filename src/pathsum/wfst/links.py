@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pathsum.kernels import searches
+from pathsum.kernels.wfst import layout as searches
 from pathsum.wfst.arcs import Array, weights_of
 from pathsum.wfst.boosts import Boost
 from pathsum.wfst.graph import Graph

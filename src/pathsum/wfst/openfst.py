@@ -5,7 +5,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from pathsum.files import shown
+from pathsum._core.errors import quote
 from pathsum.wfst.arcs import Array, Fst, check_size, host_kernels, ranges
 
 MAGIC = struct.pack("<i", 2125659606)
@@ -46,7 +46,7 @@ class _Reader:
             try:
                 table.setdefault(key, name.decode())
             except UnicodeDecodeError:
-                raise ValueError(f"its symbol {key}, {shown(name)}, is not text in UTF-8") from None
+                raise ValueError(f"its symbol {key}, {quote(name)}, is not text in UTF-8") from None
         return table
 
     def rest(self) -> Array:
@@ -88,9 +88,9 @@ def read(file: Any) -> Fst:
     reader.take(len(MAGIC))
     kind, arc_type = reader.string(), reader.string()
     if arc_type != b"standard":
-        raise ValueError(f"has arcs of the type {shown(arc_type)}, but only 'standard' (tropical) arcs can be read")
+        raise ValueError(f"has arcs of the type {quote(arc_type)}, but only 'standard' (tropical) arcs can be read")
     if kind not in (b"vector", b"const"):
-        raise ValueError(f"is an FST of the type {shown(kind)}: turn it into 'vector' or 'const' with fstconvert")
+        raise ValueError(f"is an FST of the type {quote(kind)}: turn it into 'vector' or 'const' with fstconvert")
     version, flags, _, start, states, count = reader.numbers("<iiQqqq")
     if version != 2 and (kind, version) != (b"const", 1):
         raise ValueError(f"has version {version} of OpenFst's format, which cannot be read")

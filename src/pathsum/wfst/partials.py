@@ -6,8 +6,8 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any, overload
 
-from pathsum import arguments
-from pathsum.kernels.searches import READY
+from pathsum._core import checks
+from pathsum.kernels.wfst.layout import READY
 from pathsum.wfst.arcs import Array
 from pathsum.wfst.vocabulary import Vocabulary
 
@@ -112,7 +112,7 @@ class Partials(Sequence[Partial]):
         """Whether each stream's utterance is over, by any of the rules. The blank and the separator are silence."""
         if self._vocabulary.alphabet.blank is None:
             raise ValueError("endpoints need a graph that knows its blank: give blank= when making it")
-        if arguments.as_amount("frame_seconds", frame_seconds) == 0:
+        if checks.as_float("frame_seconds", frame_seconds) == 0:
             raise ValueError("frame_seconds is 0, but must be the length of a frame")
         streams, heard_until = self._streams, self._heard_until
         # Half a frame keeps 25 × 0.02 from falling short of 0.5.

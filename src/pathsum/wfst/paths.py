@@ -71,7 +71,7 @@ def read(paths: Paths, frames: Array, vocabulary: Vocabulary) -> list[Reading]:
     words = np.empty((4, np.count_nonzero(paths.steps[:, 1])), np.int64)
     scratch = np.empty((5, paths.counts.max(initial=0) + 2), np.int64)
     meanings = (alphabet.roles, alphabet.columns, alphabet.labels)
-    kernels.on_host("paths").read_paths(*paths, frames, *meanings, labels, words, counts, spelled, scratch)
+    kernels.on_host("wfst.cpu_paths").read_paths(*paths, frames, *meanings, labels, words, counts, spelled, scratch)
     ids, starts, ends = words[:3].tolist()
     spellings = list(map(str if names is None else names.__getitem__, ids))
     if (pieces := alphabet.pieces) is not None:

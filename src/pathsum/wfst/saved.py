@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from pathsum import files
-from pathsum.kernels.searches import LABEL, SILENT
+from pathsum._core import reading, writing
+from pathsum.kernels.wfst.layout import LABEL, SILENT
 from pathsum.wfst.alphabet import Alphabet
 from pathsum.wfst.arcs import Layout
 
@@ -25,7 +25,7 @@ def holds_one(path: Path) -> bool:
     """A pipe counts as none: looking into it would lose its head."""
     if path.is_fifo():
         return False
-    with files.unpacked(path) as file:
+    with reading.open_compressed(path) as file:
         return bool(file.peek(len(MAGIC)).startswith(MAGIC))
 
 
@@ -45,7 +45,7 @@ def write(path: Path, layout: Layout, alphabet: Alphabet, words: dict[int, str] 
         size += -size % _ALIGNMENT + table.nbytes
     for part in parts:
         check = zlib.crc32(part, check)
-    with files.written_whole(path) as file:
+    with writing.atomic_write(path) as file:
         file.writelines([_HEAD.pack(MAGIC, VERSION, check, len(text)), *parts])
 
 

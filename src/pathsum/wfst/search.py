@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from pathsum import kernels
-from pathsum.kernels.searches import (
+from pathsum.kernels.wfst.layout import (
     HISTORY_FULL,
     LINK_COLUMNS,
     LINKS_FULL,
@@ -23,7 +23,7 @@ from pathsum.wfst.boosts import Boost
 from pathsum.wfst.paths import Paths
 
 LEAST_SCRATCH = 1 << 14
-MOST_SCRATCH = 1 << 26
+MAX_SCRATCH = 1 << 26
 """In candidates of one frame."""
 LEAST_ROOM = 1 << 13
 FIRST_NODES_A_FRAME, FIRST_LINKS_A_FRAME, NARROW_TOKENS = 96, 256, 64
@@ -64,7 +64,7 @@ class Habits:
         self.breadth = max(int(streams["kept"].sum() // (frames * NARROW_TOKENS)), 1)
 
     def room_for(self, streams: Array) -> int:
-        return min(max(self.scratch, _power_of_two(_widest(streams)), LEAST_SCRATCH), MOST_SCRATCH)
+        return min(max(self.scratch, _power_of_two(_widest(streams)), LEAST_SCRATCH), MAX_SCRATCH)
 
 
 @dataclasses.dataclass(slots=True)
@@ -138,7 +138,9 @@ class Searches:
         totals *= is_alive
         joined, ends = np.empty((totals.sum(), 3), np.int32), np.cumsum(totals) - totals
         for which, steps, firsts, counts in pieces:
-            kernels.on_host("paths").append_pieces(joined, ends, which, steps, firsts, counts * is_alive[which])
+            kernels.on_host("wfst.cpu_paths").append_pieces(
+                joined, ends, which, steps, firsts, counts * is_alive[which]
+            )
         return Paths(joined, totals), released * is_alive
 
     def _launch(self, which: Array, scores: Tensor, habits: Habits) -> tuple[Array, Array]:
@@ -193,7 +195,7 @@ class Searches:
                 stream["links"], stream["link_room"] = store.links.data_ptr(), room
             if stream["status"] != READY:
                 stream["repeated"] += 1
-                stream["status"] = READY if stream["most_made"] <= MOST_SCRATCH else TOO_WIDE
+                stream["status"] = READY if stream["most_made"] <= MAX_SCRATCH else TOO_WIDE
 
     def _enlarged(self, stream: Any, room: int, used: int, laps_left: float) -> int | None:
         """A new size for a buffer that has just been cleared out, if it is still half full or would soon fill again."""

@@ -12,7 +12,7 @@ import numpy as np
 from torch import Tensor
 
 from pathsum import kernels
-from pathsum.kernels.searches import READY, STREAM
+from pathsum.kernels.wfst.layout import READY, STREAM
 from pathsum.wfst.arcs import Array
 from pathsum.wfst.hypothesis import Hypothesis, check_width, hypotheses
 from pathsum.wfst.partials import Partial, Partials
@@ -22,7 +22,7 @@ from pathsum.wfst.search import Searches, Store
 if TYPE_CHECKING:
     from pathsum.wfst.decoder import Decoder
 
-MOST_FRAMES = 10**9
+MAX_FRAMES = 10**9
 _FIRST_STEPS = 512
 
 
@@ -71,7 +71,7 @@ class Stream:
 
 def _move_records(records: Array, addresses: Array, *, outward: bool) -> None:
     rows = records.view(np.int32).reshape(len(records), STREAM.itemsize // 4)
-    kernels.on_host("paths").move_records(rows, addresses, outward)
+    kernels.on_host("wfst.cpu_paths").move_records(rows, addresses, outward)
 
 
 def _gathered(decoder: "Decoder", streams: Sequence[Stream]) -> tuple[Searches, Array]:
@@ -92,15 +92,17 @@ def _gathered(decoder: "Decoder", streams: Sequence[Stream]) -> tuple[Searches, 
 def advance(decoder: "Decoder", streams: Sequence[Stream], scores: Tensor, lengths: Array) -> Partials:
     searches, addresses = _gathered(decoder, streams)
     records, alphabet = searches.streams, decoder._graph._alphabet
-    for index in np.flatnonzero(records["frame"] + lengths > MOST_FRAMES).tolist():
-        raise ValueError(f"stream {index} would have more than {MOST_FRAMES:,} frames: finish it, and open a new one")
+    for index in np.flatnonzero(records["frame"] + lengths > MAX_FRAMES).tolist():
+        raise ValueError(f"stream {index} would have more than {MAX_FRAMES:,} frames: finish it, and open a new one")
     try:
         best, released = searches.advance(scores, lengths, decoder._habits, finish=False)
         steps, symbols = records["logged"] + released, records["symbol_count"] + 2 * released
         for index in np.flatnonzero((steps > records["log_room"]) | (symbols > records["symbol_room"])).tolist():
             streams[index]._reserve(records[index], steps[index], symbols[index])
         tails, notes = np.empty(2 * len(best.steps), np.int32), np.empty((3, len(streams)), np.int64)
-        kernels.on_host("paths").follow(records, *best, released, alphabet.roles, alphabet.columns, tails, notes)
+        kernels.on_host("wfst.cpu_paths").follow(
+            records, *best, released, alphabet.roles, alphabet.columns, tails, notes
+        )
         _move_records(records, addresses, outward=True)
     except BaseException:  # The device may have moved on from what the records say.
         for stream in streams:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pathsum import kernels
-from pathsum.kernels import searches
+from pathsum.kernels.wfst import layout
 from pathsum.wfst.arcs import Array, ranges
 from pathsum.wfst.paths import Paths
 from pathsum.wfst.vocabulary import Vocabulary
@@ -57,14 +57,14 @@ class Trellis(NamedTuple):
         if backward:
             columns = [column[::-1].copy() for column in (self.groups, self.targets, self.sources, totals)]
         costs[node] = 0
-        if not kernels.on_host("lattices").distances(*columns, costs):
+        if not kernels.on_host("wfst.cpu_lattices").distances(*columns, costs):
             raise ValueError("these scales make a cycle of epsilons negative")
         return costs
 
     def pieces(self, vocabulary: Vocabulary) -> tuple[list[tuple[int, str | None]], Array]:
         """The distinct pairs of a link's word and the text that it adds to an unknown one, and each link's pair."""
         alphabet = vocabulary.alphabet
-        columns = np.where(alphabet.roles[self.labels] & searches.SPELLS != 0, alphabet.columns[self.labels] + 1, 0)
+        columns = np.where(alphabet.roles[self.labels] & layout.SPELLS != 0, alphabet.columns[self.labels] + 1, 0)
         keys, places = np.unique(self.words.astype(np.int64) << 32 | columns, return_inverse=True)
         texts = (None, *(alphabet.pieces or ()))
         return [(key >> 32, texts[key & 0xFFFFFFFF] if alphabet.pieces else None) for key in keys.tolist()], places
@@ -81,7 +81,7 @@ class Trellis(NamedTuple):
             for word, text in pairs
         ]
         factors, addends = np.array(steps, np.uint64).view(np.int64).T[:, places].copy()
-        links, counts = kernels.on_host("lattices").distinct_paths(
+        links, counts = kernels.on_host("wfst.cpu_lattices").distinct_paths(
             *self[:3], totals, factors, addends, ceilings, *ends, n
         )
         return links[::-1][ranges(len(links) - np.cumsum(counts), counts)], counts

@@ -11,12 +11,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from pathsum import files
+from pathsum._core import errors
 from pathsum.speech.corpus.items import AUDIO_ENDING, TEXT_ENDINGS, Entry, Failure, Item, located, seconds_of
 from pathsum.speech.text import CONTROL, decoded
 
-MOST_BYTES = 2 << 30
-MOST_TITLE_ROWS = 20
+MAX_BYTES = 2 << 30
+MAX_TITLE_ROWS = 20
 _FIELDS = {
     "audio": "audiofilepath audiopath audiofile audio wavfilename wavpath wav filepath path filename file",
     "text": "text transcript transcription sentence",
@@ -57,7 +57,7 @@ def _json_rows(text: str) -> Iterator[Row]:
 
 def _header(text: str) -> tuple[int, str, list[str]]:
     """How many lines it ends after, its separator, and its names."""
-    for number, line in enumerate(itertools.islice(io.StringIO(text[: 1 << 16], newline=None), MOST_TITLE_ROWS), 1):
+    for number, line in enumerate(itertools.islice(io.StringIO(text[: 1 << 16], newline=None), MAX_TITLE_ROWS), 1):
         for separator in ",;\t|":
             names = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
             found = _fields(zip(names, names, strict=True))
@@ -130,7 +130,7 @@ def _item(fields: dict[str, Any], origin: str, folders: tuple[Path, ...], decima
 
 
 def read(path: Path) -> list[Entry]:
-    text, separator = decoded(path, MOST_BYTES, "manifest"), ""
+    text, separator = decoded(path, MAX_BYTES, "manifest"), ""
     try:
         if re.match(r"\s*(\{|\[\s*\{)", text) or re.search(r'(?m)^\{ ?"\w+": ?["\d]', text[:4096]):
             rows = list(_json_rows(text))
@@ -138,7 +138,7 @@ def read(path: Path) -> list[Entry]:
             _, separator, _ = header = _header(text)
             rows = list(_table_rows(text, *header))
     except (ValueError, RecursionError) as error:
-        raise files.in_file(path, error) from None
+        raise errors.in_file(path, error) from None
     entries, unnamed = list[Entry](), dict[str, list[int]]()
     for number, fields in rows:
         origin = f"{path}, line {number}"

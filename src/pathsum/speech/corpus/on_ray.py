@@ -12,11 +12,11 @@ from unittest import mock
 
 import torch
 
-from pathsum import files
-from pathsum.extras import needs_extra
+from pathsum._core import errors
+from pathsum._core.errors import needs_extra
 from pathsum.speech.corpus.work import Outcome, Settings, Task, Worker
 
-MOST_DEATHS = 3
+MAX_DEATHS = 3
 """Of workers with one task in hand, or in a row while loading the model."""
 CORES_A_WORKER = 4
 CONNECT_SECONDS = 10
@@ -66,7 +66,7 @@ def connected(address: str) -> Iterator[Any]:
         try:
             ray.init(address, logging_level="error", log_to_driver=False)
         except (OSError, RuntimeError, ValueError, ImportError) as error:
-            raise ValueError(f"--ray {address}: {files.describe(error)}") from None
+            raise ValueError(f"--ray {address}: {errors.describe(error)}") from None
         stack.callback(ray.shutdown)
         yield ray
 
@@ -106,14 +106,14 @@ class _Pool:
             self._start()
         if task is None:
             self.failed_loads += 1
-            if self.failed_loads > MOST_DEATHS * len(self.alive):
+            if self.failed_loads > MAX_DEATHS * len(self.alive):
                 raise ValueError("Ray's workers die while loading the model: they need memory, and pathsum installed")
-        elif deaths + 1 < MOST_DEATHS:
+        elif deaths + 1 < MAX_DEATHS:
             self.again.append((task, deaths + 1))
         elif len(task) > 1:
             self.again += [(half, 1) for half in (task[: len(task) // 2], task[len(task) // 2 :])]
         else:
-            return [(task[0], f"{task[0].audio}: its worker died {MOST_DEATHS} times")]
+            return [(task[0], f"{task[0].audio}: its worker died {MAX_DEATHS} times")]
         return []
 
     def _collect(self) -> list[Outcome]:
@@ -123,7 +123,7 @@ class _Pool:
             outcomes = self.ray.get(done)
         except self.ray.exceptions.RayTaskError as error:
             if task is None:
-                raise ValueError(files.describe(error.cause)) from None
+                raise ValueError(errors.describe(error.cause)) from None
             return self._bury(worker, task, deaths)
         except self.ray.exceptions.RayError:
             return self._bury(worker, task, deaths)

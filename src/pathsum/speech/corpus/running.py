@@ -5,7 +5,7 @@ import dataclasses
 import itertools
 from collections.abc import Callable, Generator, Iterator, Sequence
 
-from pathsum import files
+from pathsum._core import errors
 from pathsum.speech.corpus import work
 from pathsum.speech.corpus.items import Failure, Item
 from pathsum.speech.corpus.sources import Corpus
@@ -35,8 +35,8 @@ class Summary:
             yield
         except (OSError, ValueError) as error:
             if is_disk_full(error):
-                raise OSError(f"{files.describe(error)}; the same command goes on from here") from None
-            self.fail(item.name, files.describe(error))
+                raise OSError(f"{errors.describe(error)}; the same command goes on from here") from None
+            self.fail(item.name, errors.describe(error))
 
 
 def run(corpus: Corpus, store: Store, runner: Runner, progress: Progress) -> Summary:

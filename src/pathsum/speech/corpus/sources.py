@@ -8,11 +8,11 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from pathsum import files
+from pathsum._core import errors
 from pathsum.speech.corpus import manifests
 from pathsum.speech.corpus.items import AUDIO_ENDING, TEXT_ENDINGS, Entry, Failure, Item, located, seconds_of
 from pathsum.speech.text import decoded
-from pathsum.wfst.tokens import folded
+from pathsum.text.vocabulary import folded
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,7 +49,7 @@ def _folder(root: Path, output: Path) -> Corpus:
     corpus, seen = Corpus([], []), {os.path.realpath(output)}
 
     def fail(error: OSError) -> None:
-        corpus.entries.append(Failure(os.path.relpath(error.filename, root), files.describe(error)))
+        corpus.entries.append(Failure(os.path.relpath(error.filename, root), errors.describe(error)))
 
     for folder, inner, names in os.walk(root, onerror=fail, followlinks=True):
         if os.path.realpath(folder) in seen:
@@ -65,7 +65,7 @@ def _folder(root: Path, output: Path) -> Corpus:
 def _table(path: Path) -> dict[str, tuple[str, str]]:
     """For each key, where it stands and the rest of its line."""
     table: dict[str, tuple[str, str]] = {}
-    for number, line in enumerate(io.StringIO(decoded(path, manifests.MOST_BYTES, "list"), newline=None), 1):
+    for number, line in enumerate(io.StringIO(decoded(path, manifests.MAX_BYTES, "list"), newline=None), 1):
         if fields := line.split(maxsplit=1):
             if fields[0] in table:
                 raise ValueError(f"{path}, line {number}: lists {fields[0][:60]!r} a second time")

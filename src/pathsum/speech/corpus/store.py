@@ -14,13 +14,13 @@ from typing import Any
 
 import filelock
 
-from pathsum import files
+from pathsum._core import writing
 from pathsum.speech import output
 from pathsum.speech.alignment import Alignment
 from pathsum.speech.corpus.items import Item
 from pathsum.speech.corpus.work import Settings
 from pathsum.speech.saved import check_version, from_json, to_json
-from pathsum.speech.text import MOST_BYTES
+from pathsum.speech.text import MAX_BYTES
 
 SUMMARY, SUMMARY_VERSION, LOCK = "_summary.json", 1, ".lock"
 LONGEST_NAME = 200
@@ -77,7 +77,7 @@ class Store:
             raise ValueError(f"{self.folder}: another run is writing here") from None
         with lock:
             for folder in {(self.folder / stem).parent for stem in self._stems.values()} | {self.folder}:
-                for draft in folder.glob(files.DRAFT + "[0-9a-f]" * 32):
+                for draft in folder.glob(writing.DRAFT_PREFIX + "[0-9a-f]" * 32):
                     draft.unlink()
             (self.folder / SUMMARY).unlink(missing_ok=True)
             yield
@@ -107,7 +107,7 @@ class Store:
 
     @staticmethod
     def _content(path: Path) -> str:
-        if _check_ordinary(path).st_size > MOST_BYTES:
+        if _check_ordinary(path).st_size > MAX_BYTES:
             return ""
         return hashlib.sha256(path.read_bytes()).hexdigest()
 
@@ -116,7 +116,7 @@ class Store:
         return other.exists() and other.stat().st_mtime_ns >= self._path(item).stat().st_mtime_ns
 
     def _check(self, item: Item, path: Path) -> None:
-        files.check_writable(path, self._source, item.audio, item.text if isinstance(item.text, Path) else None)
+        writing.check_output(path, self._source, item.audio, item.text if isinstance(item.text, Path) else None)
 
     def _save_others(self, item: Item, alignment: Alignment, endings: Sequence[str]) -> None:
         for ending in endings:

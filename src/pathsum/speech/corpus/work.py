@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from pathsum import files
+from pathsum._core import errors
 from pathsum.speech import audio, batching
 from pathsum.speech.aligner import Aligner
 from pathsum.speech.alignment import Alignment, Recording
@@ -66,7 +66,7 @@ def tasks_of(items: Iterable[Item]) -> Iterator[Task]:
 def _cause(item: Item, error: Exception) -> str:
     """Whatever one file does to a library, the run goes on."""
     is_named = isinstance(error, OSError | ValueError)
-    return files.describe(error) if is_named else f"{item.audio}: {type(error).__name__}: {files.describe(error)}"
+    return errors.describe(error) if is_named else f"{item.audio}: {type(error).__name__}: {errors.describe(error)}"
 
 
 class Worker:

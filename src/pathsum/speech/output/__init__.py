@@ -6,7 +6,7 @@ import json
 from collections.abc import Callable
 from pathlib import Path
 
-from pathsum import files
+from pathsum._core import writing
 from pathsum.speech.alignment import Alignment
 from pathsum.speech.output import captions, labels, manifests, page
 from pathsum.speech.saved import to_json
@@ -42,7 +42,7 @@ def ending_of(path: Path, has_audio: bool) -> str:
 def write_text(path: Path, text: str) -> None:
     """A file's name may hold bytes that are no text. They come out as escapes, which JSON reads back."""
     data = text.encode(errors="backslashreplace")
-    with files.written_whole(path) as file:
+    with writing.atomic_write(path) as file:
         file.write(gzip.compress(data, mtime=0) if path.suffix.lower() == ".gz" else data)
 
 
@@ -54,7 +54,7 @@ def save(alignment: Alignment, path: Path, name: str | None = None, sounds: page
     """`sounds` serves a caller who saves many segments of the same recordings."""
     audio = Path(alignment.audio.path) if alignment.audio else None
     ending = ending_of(path, audio is not None)
-    files.check_writable(path, audio)
+    writing.check_output(path, audio)
     if ending == ".json":
         write_text(path, as_json(to_json(alignment)))
     else:

@@ -11,10 +11,10 @@ from pathsum.speech.alignment import Alignment, Line
 from pathsum.speech.output.display import Shown, lines_of, was_skipped
 from pathsum.speech.output.pauses import Pauses
 
-ROW_COLUMNS, MOST_SECONDS, LONGEST_PAUSE = 42, 7.0, 1.5
+ROW_COLUMNS, MAX_SECONDS, LONGEST_PAUSE = 42, 7.0, 1.5
 LEAD, TAIL, LEAST_SECONDS = 0.1, 0.5, 1.0
 """A cue shows this long before and after its words, and this long in all, if the pauses allow."""
-_MOST_WORDS = 2 * ROW_COLUMNS
+_MAX_WORDS = 2 * ROW_COLUMNS
 
 
 @dataclasses.dataclass
@@ -59,11 +59,11 @@ class _Parting:
     def _ends(self, first: int) -> Iterator[tuple[int, bool]]:
         """Each place where a cue from `first` may end, and whether it holds a word with times."""
         start, end, row, rows = math.inf, math.inf, first, 1
-        for last in range(first + 1, min(first + _MOST_WORDS, len(self.words)) + 1):
+        for last in range(first + 1, min(first + _MAX_WORDS, len(self.words)) + 1):
             shown = self.words[last - 1]
             if self._width(row, last) > ROW_COLUMNS:
                 row, rows = last - 1, rows + 1 + (self._width(last - 1, last) > ROW_COLUMNS)
-            is_late = shown.word.end - start > MOST_SECONDS - LEAD - TAIL or shown.word.start - end > LONGEST_PAUSE
+            is_late = shown.word.end - start > MAX_SECONDS - LEAD - TAIL or shown.word.start - end > LONGEST_PAUSE
             if last > first + 1 and (rows > 2 or (shown.is_timed and is_late)):
                 return
             if shown.is_timed:
@@ -103,7 +103,7 @@ def _with_untimed(cues: list[Cue], alignment: Alignment) -> list[Cue]:
     done = list[Cue]()
     for run, following in itertools.pairwise([*runs, []]):
         low, high = done[-1].end if done else alignment.start, following[0].start if following else alignment.end
-        share = min((high - low) / len(run), MOST_SECONDS)
+        share = min((high - low) / len(run), MAX_SECONDS)
         if run[0].end > run[0].start:
             done += run
         elif share >= LEAST_SECONDS or len(runs) == 1:

@@ -15,7 +15,7 @@ from pathsum.speech.alignment import DOUBTFUL, Alignment, Recording
 from pathsum.speech.output.display import lines_of, was_skipped
 
 RATE, BIT_RATE, PEAKS_A_SECOND = 16_000, 32_000, 100
-MOST_HOURS = 12
+MAX_HOURS = 12
 """A browser refuses a string of much more audio than this."""
 HELD_SECONDS = 600
 """Of recordings before the latest. The segments of short ones come mixed, as they were batched."""
@@ -24,8 +24,8 @@ Pcm = NDArray[np.int16]
 
 
 def check_length(seconds: float) -> None:
-    if seconds > MOST_HOURS * 3600:
-        raise ValueError(f"an HTML page holds at most {MOST_HOURS} hours of audio, not {seconds / 3600:.1f}")
+    if seconds > MAX_HOURS * 3600:
+        raise ValueError(f"an HTML page holds at most {MAX_HOURS} hours of audio, not {seconds / 3600:.1f}")
 
 
 class Sounds:

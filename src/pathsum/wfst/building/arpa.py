@@ -14,12 +14,12 @@ from typing import BinaryIO
 
 import numpy as np
 
-from pathsum import files
-from pathsum.kernels.searches import DESTINATION, LABEL
+from pathsum._core import errors, reading
+from pathsum.kernels.wfst.layout import DESTINATION, LABEL
 from pathsum.wfst import openfst
 from pathsum.wfst.arcs import Fst, weights_of
 
-MOST_NGRAMS = 200_000_000
+MAX_NGRAMS = 200_000_000
 _ENDS = (b"<s>", b"</s>")
 _COMPILE = """
 import sys, kaldilm
@@ -34,7 +34,7 @@ def _logarithm(field: bytes, number: int) -> bytes:
             return b"%.7g" % max(value, -99)
     except ValueError:
         pass
-    raise ValueError(f"line {number}: {files.shown(field)} is not the logarithm of a probability or a back-off weight")
+    raise ValueError(f"line {number}: {errors.quote(field)} is not the logarithm of a probability or a back-off weight")
 
 
 def _next(lines: Lines) -> tuple[int, list[bytes]]:
@@ -53,10 +53,10 @@ def _counts(lines: Lines) -> list[int]:
         if counts and fields == [b"\\1-grams:"]:
             break
         if not (match := re.fullmatch(rb"ngram%d=(\d{1,15})" % (len(counts) + 1), b"".join(fields))):
-            raise ValueError(f"line {number}: {files.shown(b' '.join(fields))} is not ngram {len(counts) + 1}=COUNT")
+            raise ValueError(f"line {number}: {errors.quote(b' '.join(fields))} is not ngram {len(counts) + 1}=COUNT")
         counts.append(int(match[1]))
-    if sum(counts) > MOST_NGRAMS:
-        raise ValueError(f"claims {sum(counts):,} n-grams, but a graph is built from at most {MOST_NGRAMS:,}: prune it")
+    if sum(counts) > MAX_NGRAMS:
+        raise ValueError(f"claims {sum(counts):,} n-grams, but a graph is built from at most {MAX_NGRAMS:,}: prune it")
     return counts
 
 
@@ -68,7 +68,7 @@ def _copy_section(lines: Lines, order: int, count: int, is_last: bool, ids: dict
             raise ValueError(f"line {number}: the header claims {count:,} {order}-grams, and there are {held}")
         if found == count:
             if fields != [(due := b"\\end\\" if is_last else b"\\%d-grams:" % (order + 1))]:
-                raise ValueError(f"line {number}: {files.shown(fields[0])} stands where {due.decode()} is due")
+                raise ValueError(f"line {number}: {errors.quote(fields[0])} stands where {due.decode()} is due")
             return
         if not order < len(fields) <= order + 2:
             raise ValueError(
@@ -76,12 +76,14 @@ def _copy_section(lines: Lines, order: int, count: int, is_last: bool, ids: dict
             )
         if order == 1:
             if fields[1] in ids:
-                raise ValueError(f"line {number}: the word {files.shown(fields[1])} is listed twice")
+                raise ValueError(f"line {number}: the word {errors.quote(fields[1])} is listed twice")
             ids[fields[1]] = fields[1].lower() if fields[1].lower() in _ENDS else b"%d" % len(ids)
         try:
             words = b" ".join([ids[word] for word in fields[1 : order + 1]])
         except KeyError as error:
-            raise ValueError(f"line {number}: the word {files.shown(error.args[0])} is not among the 1-grams") from None
+            raise ValueError(
+                f"line {number}: the word {errors.quote(error.args[0])} is not among the 1-grams"
+            ) from None
         backoff = [_logarithm(field, number) for field in fields[order + 1 :]]
         copy.write(b"\t".join([_logarithm(fields[0], number), words, *backoff[: not is_last]]) + b"\n")
 
@@ -92,8 +94,8 @@ class LanguageModel:
     def __init__(self, path: Path, folder: Path, extra_costs: list[float]) -> None:
         self._path, self._folder, self._extras = path, folder, len(extra_costs)
         ids: dict[bytes, bytes] = {}
-        with files.unpacked(path) as file, (folder / "lm.arpa").open("wb") as copy:
-            counts = _counts(lines := files.fields_by_line(file))
+        with reading.open_compressed(path) as file, (folder / "lm.arpa").open("wb") as copy:
+            counts = _counts(lines := reading.fields_by_line(file))
             copy.write(b"\\data\\\n")
             copy.writelines(b"ngram %d=%d\n" % (n, c + self._extras * (n == 1)) for n, c in enumerate(counts, 1))
             for order, count in enumerate(counts, 1):

@@ -9,11 +9,11 @@ from pathlib import Path
 
 import numpy as np
 
-from pathsum import files
-from pathsum.kernels.searches import BEGINS_WORD, ENDS_WORD, SILENT, SPELLS
+from pathsum._core import errors, reading
+from pathsum.kernels.wfst.layout import BEGINS_WORD, ENDS_WORD, SILENT, SPELLS
+from pathsum.text.vocabulary import Tokens, folded, is_marker
 from pathsum.wfst.alphabet import Alphabet
 from pathsum.wfst.arcs import Fst, rows
-from pathsum.wfst.tokens import Tokens, folded, is_marker
 
 Spelling = tuple[int, ...]
 Spell = Callable[[str], list[Spelling]]
@@ -47,17 +47,17 @@ def read(path: Path, tokens: Tokens) -> Spell:
     known = {name.encode(): column for column, name in enumerate(tokens.names) if column != tokens.blank}
     exact: dict[str, list[Spelling]] = collections.defaultdict(list)
     alike: dict[str, list[Spelling]] = collections.defaultdict(list)
-    with files.unpacked(path) as file:
+    with reading.open_compressed(path) as file:
         fault = "is empty"
-        for number, (word, *names) in files.fields_by_line(file):
+        for number, (word, *names) in reading.fields_by_line(file):
             if not names:
-                raise ValueError(f"line {number}: {files.shown(word)} has no tokens after it")
+                raise ValueError(f"line {number}: {errors.quote(word)} has no tokens after it")
             if all(name in known for name in names):
                 exact[word.decode()].append(spelling := tuple(known[name] for name in names))
                 alike[folded(word.decode())].append(spelling)
             elif fault == "is empty":
                 lacking = next(name for name in names if name not in known)
-                fault = f"line {number}: {files.shown(lacking)} is not a token, and no other line is usable either"
+                fault = f"line {number}: {errors.quote(lacking)} is not a token, and no other line is usable either"
         if not exact:
             raise ValueError(fault)
     return lambda word: exact.get(word) or alike.get(folded(word), [])

@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from pathsum.extras import needs_extra
-from pathsum.kernels.searches import LABEL
+from pathsum._core.errors import needs_extra
+from pathsum.kernels.wfst.layout import LABEL
+from pathsum.text.vocabulary import Tokens, folded, is_marker
 from pathsum.wfst import openfst
 from pathsum.wfst.arcs import Fst, Layout
 from pathsum.wfst.building import lexicon, topology, unknown
 from pathsum.wfst.building.arpa import LanguageModel
 from pathsum.wfst.graph import Graph
-from pathsum.wfst.tokens import Tokens, folded, is_marker
 
 with needs_extra("graph"):
     import kaldifst

@@ -11,10 +11,10 @@ lengths are powers of two.
 
 import numpy as np
 
-from pathsum.kernels.searches import DESTINATION, LABEL
+from pathsum.kernels.wfst.layout import DESTINATION, LABEL
 from pathsum.wfst.arcs import Array, Fst, check_size, ranges
 
-MOST_COPIED = 64
+MAX_COPIED = 64
 """A state with more arcs than this shares them."""
 
 
@@ -56,7 +56,7 @@ def with_ctc(graph: Fst, columns: Array, blank: int) -> Fst:
     states, forbidden = pairs // span, pairs % span
     firsts, ends = readers[states], epsilons[states + 1]
     cuts, resumes = (np.where(forbidden > 0, np.searchsorted(keys, pairs, side), ends) for side in ("left", "right"))
-    shares = (ends - firsts > MOST_COPIED) & (forbidden > 0)
+    shares = (ends - firsts > MAX_COPIED) & (forbidden > 0)
     sharers, starts, lengths = _blocks(firsts[shares], cuts[shares], resumes[shares], ends[shares])
     blocks, block_of = np.unique(starts << 32 | lengths, return_inverse=True)
 

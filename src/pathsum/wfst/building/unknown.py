@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from pathsum.kernels.searches import DESTINATION, LABEL, WORD
+from pathsum.kernels.wfst.layout import DESTINATION, LABEL, WORD
+from pathsum.text.vocabulary import Tokens
 from pathsum.wfst.arcs import Array, Fst, rows, weights_of
 from pathsum.wfst.building.lexicon import FIRST_OF_UNKNOWN, UNKNOWN, Spelling, label_of, unknown_label
-from pathsum.wfst.tokens import Tokens
 
-MOST_FOR_PAIRS = 128
+MAX_FOR_PAIRS = 128
 """With up to so many tokens, each one's cost depends on the one before. With more, that would take too many arcs."""
 _PRIOR_COUNT = 0.5
 
@@ -24,7 +24,7 @@ def with_spelling(graph: Fst, tokens: Tokens, spellings: list[Spelling]) -> Fst:
     firsts = np.array(tokens.word_starts or usable)
     laters = np.setdiff1d(usable, tokens.word_starts)
     contexts = np.zeros(size, np.int64)
-    if len(usable) <= MOST_FOR_PAIRS:
+    if len(usable) <= MAX_FOR_PAIRS:
         contexts[usable] = np.arange(len(usable))
     count = contexts.max() + 1
     # Column `size` is a word's end.

@@ -1,0 +1,1 @@
+"""CTC forced alignment."""

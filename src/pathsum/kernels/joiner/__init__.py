@@ -1,0 +1,1 @@
+"""The fused joiner's hidden rows."""

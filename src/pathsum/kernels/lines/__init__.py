@@ -1,0 +1,1 @@
+"""CTC alignment of lines that may be skipped."""

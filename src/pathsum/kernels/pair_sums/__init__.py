@@ -1,0 +1,1 @@
+"""The normaliser of the simple RNN-T loss."""

@@ -1,0 +1,174 @@
+"""One program picks the k best keys of a row, given the best key of each group of neighbours.
+
+The winners lie in the k best groups, so only those are read again. Everything stays in the order
+of position, which settles ties. Sizes are run-time values; the lists live in `Plan`'s
+scratch, and so in cache.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from pathsum.kernels.topk import layout
+from pathsum.kernels.topk.gpu_keys import lowest
+
+RANKED = tl.constexpr(layout.RANKED)
+FEW = tl.constexpr(64)
+RUN = tl.constexpr(4)
+
+
+class Plan(NamedTuple):
+    """A row is cut into groups of 2**shift neighbours, at least k of them."""
+
+    groups: int
+    shift: int
+    k: int
+
+    @property
+    def scratch(self) -> int:
+        """A row's keys of scratch: the groups' best, the winners, and the candidates' keys and places."""
+        return self.groups + self.k + 2 * (self.k << self.shift)
+
+
+@triton.jit
+def _middle(low: tl.tensor, high: tl.tensor) -> tl.tensor:
+    return (low >> 1) + (high >> 1) + ((low | high) & 1)
+
+
+@triton.jit
+def _narrowed(
+    low: tl.tensor, high: tl.tensor, above: tl.tensor, middle: tl.tensor, found: tl.tensor, k: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The bounds once `found` keys are known to reach `middle`, and how many lie above the upper one."""
+    high = tl.where(found > k, high, tl.where(found < k, middle - 1, middle))
+    return tl.where(found >= k, middle, low), high, tl.where(found < k, found, above)
+
+
+@triton.jit
+def _threshold(keys: tl.tensor, count: tl.tensor, k: tl.tensor, BLOCK: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Bisect for a key that k reach. Return it, and how many that equal it may be taken.
+
+    The best key of each lane stays in registers. A key that k of those reach is a lower bound, and often the answer.
+    """
+    lane = tl.arange(0, BLOCK)
+    some = tl.load(keys)
+    lows, highs = tl.zeros([BLOCK], some.dtype) + some, tl.zeros([BLOCK], some.dtype) + lowest(some.dtype)
+    for first in range(0, count, BLOCK):
+        key = tl.load(keys + first + lane, first + lane < count, some)
+        lows, highs = tl.minimum(lows, key), tl.where(first + lane < count, tl.maximum(highs, key), highs)
+    low, top, above = tl.min(lows), tl.max(highs), k * 0
+    high = top
+    if (k <= BLOCK // 2) | (count <= BLOCK):
+        while low < high:
+            middle = _middle(low, high)
+            low, high, above = _narrowed(low, high, above, middle, tl.sum((highs >= middle).to(tl.int32)), k)
+        if count > BLOCK:
+            high, above = top, k * 0
+    middle = low
+    while low < high:
+        counts = tl.zeros([BLOCK], tl.int32)
+        for first in range(0, count, BLOCK):
+            live = first + lane < count
+            counts += (live & (tl.load(keys + first + lane, live) >= middle)).to(tl.int32)
+        low, high, above = _narrowed(low, high, above, middle, tl.sum(counts), k)
+        middle = _middle(low, high)
+    return low, k - above
+
+
+@triton.jit
+def _keep_best(
+    keys: tl.tensor, places: tl.tensor, count: tl.tensor, k: tl.tensor, kept_keys: tl.tensor, kept_places: tl.tensor,
+    LISTED: tl.constexpr, BLOCK: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Pack the k best together, perhaps in place; return a key that they all reach. Unlisted places count from 0."""
+    floor, allowed = _threshold(keys, count, k, BLOCK)
+    above, ties = k * 0, k * 0
+    for first in range(0, count, BLOCK):
+        i = first + tl.arange(0, BLOCK)
+        key = tl.load(keys + i, i < count, 0)
+        place = tl.load(places + i, i < count, 0) if LISTED else i
+        is_above, is_tie = (i < count) & (key > floor), (i < count) & (key == floor)
+        both = is_above.to(tl.int32) << 16 | is_tie.to(tl.int32)
+        running, total = tl.cumsum(both), tl.sum(both)
+        tied = ties + (running & 0xFFFF)
+        slot = above + (running >> 16) + tl.minimum(tied, allowed) - 1
+        taken = is_above | (is_tie & (tied <= allowed))
+        tl.debug_barrier()
+        tl.store(kept_keys + slot, key, taken)
+        tl.store(kept_places + slot, place, taken)
+        above, ties = above + (total >> 16), ties + (total & 0xFFFF)
+    tl.debug_barrier()
+    return floor
+
+
+@triton.jit
+def _rank(keys: tl.tensor, places: tl.tensor, count: tl.tensor, k: tl.tensor, winners: tl.tensor) -> None:
+    """Put the places of the k best in order, by counting the keys that beat each."""
+    for first in range(0, count, 32):
+        i = first + tl.arange(0, 32)
+        mine = tl.load(keys + i, i < count, 0)[None, :]
+        beaten = tl.zeros([16, 32], tl.int32)
+        for start in range(0, count, 16):
+            j = start + tl.arange(0, 16)
+            theirs = tl.load(keys + j, j < count, lowest(mine.dtype))[:, None]
+            beaten += ((theirs > mine) | ((theirs == mine) & (j[:, None] < i[None, :]))).to(tl.int32)
+        rank = tl.sum(beaten, 0)
+        tl.store(winners + rank, tl.load(places + i, i < count, 0), (i < count) & (rank < k))
+
+
+@triton.jit
+def _survivors(
+    keys_at: tl.constexpr, source: "tuple[Any, ...]", chosen: tl.tensor, shift: tl.tensor, k: tl.tensor,
+    floor: tl.tensor, keys: tl.tensor, places: tl.tensor, LANES: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """List the keys of the k chosen groups that reach the floor, and return their number.
+
+    A lane takes RUN neighbours, so that they share one scan.
+    """
+    candidates, run, count = k << shift, tl.minimum(1 << shift, RUN), k * 0
+    for first in range(0, candidates, run * LANES):
+        i = first + tl.arange(0, LANES) * run
+        start = (tl.load(chosen + (i >> shift), i < candidates, 0).to(tl.int32) << shift) + (i & ((1 << shift) - 1))
+        found: "tuple[tuple[tl.tensor, tl.tensor], ...]" = ()
+        own = tl.zeros([LANES], tl.int32)
+        for j in tl.static_range(RUN):
+            key, exists = keys_at(source, start + j, (i < candidates) & (j < run))
+            found = found + ((key, exists & (key >= floor)),)
+            own += found[j][1].to(tl.int32)
+        slot = count + tl.cumsum(own) - own
+        for j in tl.static_range(RUN):
+            tl.store(keys + slot, found[j][0], found[j][1])
+            tl.store(places + slot, start + j, found[j][1])
+            slot += found[j][1].to(tl.int32)
+        count += tl.sum(own)
+    tl.debug_barrier()
+    return count
+
+
+@triton.jit
+def select(
+    keys_at: tl.constexpr, source: "tuple[Any, ...]", scratch: tl.tensor,
+    groups: tl.tensor, shift: tl.tensor, k: tl.tensor, BLOCK: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Return a pointer to the winners' places. The scratch starts with the best keys of groups of 2**shift.
+
+    `keys_at(source, places, live)` gives keys, and which places exist. Up to RANKED winners come in
+    order; more come by position, with their keys at the start of the scratch.
+    """
+    candidates = k << shift
+    winners = scratch + groups
+    keys = winners + k
+    places = keys + candidates
+    floor = _keep_best(scratch, scratch, groups, k, keys, winners, False, BLOCK)
+    count = _survivors(keys_at, source, winners, shift, k, floor, keys, places, BLOCK // RUN)
+    if (k > RANKED) | (count > k + FEW):
+        kept = tl.where(k > RANKED, 0, groups + k)
+        _keep_best(
+            keys, places, count, k, scratch + kept, winners + tl.where(k > RANKED, 0, k + candidates), True, BLOCK
+        )
+        count = k
+    if k <= RANKED:
+        _rank(keys, places, count, k, winners)
+        tl.debug_barrier()
+    return winners

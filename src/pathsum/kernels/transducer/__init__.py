@@ -1,0 +1,1 @@
+"""The recursion of RNN-T, multi-blank and TDT."""

@@ -1,0 +1,1 @@
+"""Reductions and selection along a vocabulary."""
