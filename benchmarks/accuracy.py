@@ -10,7 +10,7 @@ import torch
 from benchmarks import decoding, peers
 from pathsum import cli
 from pathsum.speech import scoring, transcript
-from pathsum.text.vocabulary import Tokens
+from pathsum.text.vocabulary import Vocabulary
 from pathsum.wfst import Decoder, Graph
 
 TOKENS = decoding.SHARED / "graph" / "tokens.txt"
@@ -68,7 +68,7 @@ def main():
     listed = scoring.read_references(decoding.SHARED / "speech" / "text", list(named))
     clips, references = list(named.values()), [[word.upper() for word in words] for words in listed]
     greedy = (
-        [word for word, _ in transcript.greedy_words(Tokens.read(TOKENS), torch.tensor(rows))[0]] for rows in clips
+        [word for word, _ in transcript.greedy_words(Vocabulary.read(TOKENS), torch.tensor(rows))[0]] for rows in clips
     )
     print(f"greedy: {sum(map(scoring.edit_distance, references, greedy))} errors in {sum(map(len, references))} words")
     report("the closed graph, scale 1", Decoder(decoding.graph("cpu"), lattice_beam=6), clips, references)

@@ -6,6 +6,7 @@ import torch
 
 import pathsum
 from pathsum import kernels
+from pathsum.kernels.lines import layout
 from tests.reference import lines as reference
 
 OPTIONS = {"separator": 1, "word_starts": (), "gap_penalty": 3.0, "word_gap_penalty": 4.0, "skip_lines": True}

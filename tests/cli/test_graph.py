@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from pathsum.cli import main
-from pathsum.text.vocabulary import Tokens
+from pathsum.text.vocabulary import Vocabulary
 from pathsum.wfst import Decoder, Graph
 from pathsum.wfst.arcs import Fst, rows
 from pathsum.wfst.building import lexicon as lexicons
@@ -198,7 +198,7 @@ def test_mangled_tokens_and_lexicons_are_refused_or_give_columns(tmp_path):
         for each, text in (texts | {name: texts[name][:at] + bytes(bytes_in) + texts[name][at + 1 :]}).items():
             (tmp_path / each).write_bytes(text)
         try:
-            tokens = Tokens.read(tmp_path / "tokens")
+            tokens = Vocabulary.read(tmp_path / "tokens")
             spellings = lexicons.read(tmp_path / "lexicon", tokens)("a")
         except ValueError as error:
             refusals.append(str(error).startswith(str(tmp_path)))

@@ -59,7 +59,7 @@ def inputs_of(options: argparse.Namespace) -> list[Path]:
 def _with_emissions(options: argparse.Namespace, script: "Script") -> "Alignment":
     from pathsum._core.checks import choose_device
     from pathsum.speech import aligner, audio, emissions, model, spelling
-    from pathsum.text.vocabulary import Tokens
+    from pathsum.text.vocabulary import Vocabulary
 
     name, device = str(options.emissions), choose_device(options.device)
     scores = emissions.read(options.emissions, (options.audio or options.text).stem).to(device)
@@ -67,7 +67,7 @@ def _with_emissions(options: argparse.Namespace, script: "Script") -> "Alignment
     seconds = recording.seconds if recording else None
     frame_seconds = emissions.frame_seconds(options.frame_seconds, len(scores), seconds, name)
     if options.tokens:
-        tokens = Tokens.read(options.tokens, options.blank, options.separator)
+        tokens = Vocabulary.read(options.tokens, options.blank, options.separator)
         speller: spelling.Speller = spelling.ListSpeller(emissions.fitted(tokens, scores, name), scores)
     else:
         speller = model.load_speller(options.model)

@@ -9,7 +9,7 @@ from pathsum._core import writing
 from pathsum.cli import common, graph_info, report
 
 if TYPE_CHECKING:
-    from pathsum.text.vocabulary import Tokens
+    from pathsum.text.vocabulary import Vocabulary
     from pathsum.wfst.building.lexicon import Spell
 
 UNKNOWN_COST = 3.0
@@ -39,12 +39,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-o", "--output", metavar="GRAPH", type=Path, required=True, help="the file to write")
 
 
-def _tokens_and_speller(options: argparse.Namespace) -> tuple["Tokens", "Spell"]:
-    from pathsum.text.vocabulary import Tokens
+def _tokens_and_speller(options: argparse.Namespace) -> tuple["Vocabulary", "Spell"]:
+    from pathsum.text.vocabulary import Vocabulary
     from pathsum.wfst.building import lexicon
 
     if options.tokens:
-        tokens, by_tokenizer = Tokens.read(options.tokens, options.blank, options.separator), None
+        tokens, by_tokenizer = Vocabulary.read(options.tokens, options.blank, options.separator), None
         if not options.lexicon and not tokens.are_characters:
             raise ValueError(
                 f"{options.tokens}: its tokens are not characters, so spelling words needs --lexicon or --model"

@@ -17,7 +17,7 @@ from pathsum.speech.audio import recorded
 from pathsum.speech.model import DEFAULT_MODEL, SHORTEST_SECONDS, AcousticModel, Progress
 from pathsum.speech.script import Script
 from pathsum.speech.spelling import ListSpeller, Speller
-from pathsum.text.vocabulary import Tokens
+from pathsum.text.vocabulary import Vocabulary
 
 
 @dataclasses.dataclass(frozen=True)
@@ -161,7 +161,7 @@ def align_emissions(
     if checks.as_float("frame_seconds", frame_seconds) == 0:
         raise ValueError(f"frame_seconds is {frame_seconds}, but must be finite and above 0")
     ready = emissions.as_log_probs("scores", scores)
-    table = emissions.fitted(Tokens.of("tokens", dict(enumerate(tokens)), blank, separator), ready, "scores")
+    table = emissions.fitted(Vocabulary.of("tokens", dict(enumerate(tokens)), blank, separator), ready, "scores")
     options = Options.of(language, skip_lines, gap_penalty)
     target = Target(Script.of(text), ListSpeller(table, ready), frame_seconds, options)
     return target.align(ready, len(ready) * frame_seconds)

@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from pathsum._core import errors
-from pathsum.text.vocabulary import Tokens
+from pathsum.text.vocabulary import Vocabulary
 
 FRAMES_OF_SLACK = 4
 """How far a model's frames may fall short of its audio, or pass its end."""
@@ -83,8 +83,8 @@ def as_log_probs(name: str, given: Tensor | ArrayLike) -> Tensor:
     return scores.log_softmax(1)
 
 
-def fitted(tokens: Tokens, scores: Tensor, name: str) -> Tokens:
-    """Tokens for just these columns. A tokenizer may have special tokens past them."""
+def fitted(tokens: Vocabulary, scores: Tensor, name: str) -> Vocabulary:
+    """Vocabulary for just these columns. A tokenizer may have special tokens past them."""
     columns, last = scores.shape[1], max(tokens.ordinary.values(), default=0)
     if max(last, tokens.blank, tokens.separator or 0) >= columns or len(tokens.names) + 8 < columns:
         hint = ": it must be frames × tokens, so transpose it" * (len(scores) == len(tokens.names))

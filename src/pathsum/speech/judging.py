@@ -17,7 +17,7 @@ from pathsum.speech.placing import ABSENT, WILD, Unit
 from pathsum.speech.script import Script
 from pathsum.speech.spelling import spoken_parts
 from pathsum.speech.transcript import words_of
-from pathsum.text.vocabulary import Tokens
+from pathsum.text.vocabulary import Vocabulary
 
 FEWEST_GAP_LETTERS, GAP_PAUSE_SECONDS = 2, 2.0
 """A gap is listed if the model hears this many letters in it, and ends at a pause this long."""
@@ -27,7 +27,7 @@ FOREIGN = "the text seems to belong to another recording"
 
 class Judge:
     def __init__(
-        self, scores: Tensor, tokens: Tokens, frame_seconds: float, start: float, lines: list[list[Unit]]
+        self, scores: Tensor, tokens: Vocabulary, frame_seconds: float, start: float, lines: list[list[Unit]]
     ) -> None:
         self.tokens, self.frame_seconds, self.start, self.lines = tokens, frame_seconds, start, lines
         path, is_taken = np.full(len(scores), tokens.blank), np.zeros(len(scores), bool)

@@ -21,7 +21,7 @@ from pathsum.speech import readings
 from pathsum.speech.script import Script, Written
 from pathsum.speech.spelling import Speller
 from pathsum.speech.transcript import greedy_words
-from pathsum.text.vocabulary import Tokens
+from pathsum.text.vocabulary import Vocabulary
 
 WILDCARD_PENALTY = 1.0
 """A wildcard scores this much less than the best token that is not a pause."""
@@ -123,7 +123,7 @@ class Search:
 
 class Placer:
     def __init__(
-        self, scores: Tensor, tokens: Tokens, frame_seconds: float, lines: list[list[Unit]], gap_penalty: float
+        self, scores: Tensor, tokens: Vocabulary, frame_seconds: float, lines: list[list[Unit]], gap_penalty: float
     ) -> None:
         self.tokens, self.frame_seconds, self.lines, self.heard = tokens, frame_seconds, lines, scores
         self.scores, self.wildcard = scores, scores.shape[1]

@@ -8,7 +8,7 @@ import torch
 from anyascii import anyascii
 from torch import Tensor
 
-from pathsum.text.vocabulary import Tokens
+from pathsum.text.vocabulary import Vocabulary
 
 LONGEST_WORD = 1000
 _APOSTROPHES = re.compile("[\u2018\u2019\u02bc\u0060\u00b4]")
@@ -49,7 +49,7 @@ class Speller:
         self.separator: int | None = vocabulary.get(str(delimiter)) if delimiter else None
         """The token between words, if the model has one."""
         names = {index: token for token, index in vocabulary.items()}
-        self.tokens = Tokens(tuple(names.get(column, "") for column in range(columns)), blank, self.separator)
+        self.tokens = Vocabulary(tuple(names.get(column, "") for column in range(columns)), blank, self.separator)
         self._ordinary = set(vocabulary.values()) - {blank, self.separator, *tokenizer.all_special_ids}
         self._letters = {token: index for token, index in vocabulary.items() if index in self._ordinary}
         has_delimiter = delimiter is not None and not getattr(tokenizer, "do_phonemize", False)
@@ -87,7 +87,7 @@ class Speller:
 class ListSpeller(Speller):
     """Spells with a bare list of tokens. Of the ways to part a word, it takes the one that the scores use most."""
 
-    def __init__(self, tokens: Tokens, log_probs: Tensor) -> None:
+    def __init__(self, tokens: Vocabulary, log_probs: Tensor) -> None:
         self.tokens, self.separator, self._known = tokens, tokens.separator, {}
         self._by_character = tokens.are_characters and not tokens.word_starts
         uses = torch.stack([block.exp().sum(0) for block in log_probs.split(4096)]).sum(0)

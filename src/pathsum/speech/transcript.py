@@ -10,7 +10,7 @@ from torch import Tensor
 from pathsum.align.spans import merge_tokens
 from pathsum.speech.alignment import Word
 from pathsum.speech.model import AcousticModel
-from pathsum.text.vocabulary import Tokens
+from pathsum.text.vocabulary import Vocabulary
 from pathsum.wfst import Graph, Hypothesis, Lattice
 from pathsum.wfst.paths import Sentence
 
@@ -37,12 +37,12 @@ class Transcript:
         return " ".join(word.word for word in self.words)
 
 
-def greedy_words(tokens: Tokens, scores: Tensor) -> tuple[Spans, bool]:
+def greedy_words(tokens: Vocabulary, scores: Tensor) -> tuple[Spans, bool]:
     """The words of each frame's likeliest token, and whether the last of them is over."""
     return words_of(tokens, scores.argmax(1))
 
 
-def words_of(tokens: Tokens, columns: Tensor) -> tuple[Spans, bool]:
+def words_of(tokens: Vocabulary, columns: Tensor) -> tuple[Spans, bool]:
     words, is_apart, starts = Spans(), True, set(tokens.word_starts)
     # Without separators or marks, nothing tells where words end, so each token stands alone.
     are_alone = tokens.separator is None and not starts

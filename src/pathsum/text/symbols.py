@@ -44,10 +44,10 @@ def _from_lines(text: bytes) -> dict[int, str]:
     return table
 
 
-def read(path: Path) -> dict[int, str]:
+def read(path: Path, encoding: str | None = None) -> dict[int, str]:
     """Lines of `name id`, one name a line, or a JSON object from names to ids."""
     with reading.open_compressed(path) as file:
-        text = b"".join(block for _, block in reading.text_blocks(file))
+        text = b"".join(block for _, block in reading.text_blocks(file, encoding))
         is_json = text.lstrip().startswith(b"{") and text.lstrip()[1:].lstrip().startswith(b'"') and b":" in text
         if not (table := _from_json(text) if is_json else _from_lines(text)):
             raise ValueError("is empty")

@@ -26,18 +26,20 @@ def is_marker(name: str) -> bool:
 
 
 @dataclasses.dataclass(frozen=True)
-class Tokens:
+class Vocabulary:
     names: tuple[str, ...]
     """By column. A column without a token has an empty name."""
     blank: int
     separator: int | None
 
     @staticmethod
-    def read(path: Path, blank: str | None = None, separator: str | None = None) -> "Tokens":
-        return Tokens.of(str(path), symbols.read(path), blank, separator)
+    def read(
+        path: Path, blank: str | None = None, separator: str | None = None, encoding: str | None = None
+    ) -> "Vocabulary":
+        return Vocabulary.of(str(path), symbols.read(path, encoding), blank, separator)
 
     @staticmethod
-    def of(path: str, given: dict[int, str], blank: str | None, separator: str | None) -> "Tokens":
+    def of(path: str, given: dict[int, str], blank: str | None, separator: str | None) -> "Vocabulary":
         """Kaldi's and k2's lists end in symbols such as #0, and some begin with <eps>: those are not columns."""
         table = {key: name for key, name in given.items() if not re.fullmatch(r"#\d+", name)}
         if table.get(0) == "<eps>" != blank and {blank, *BLANKS} & set(table.values()):
@@ -58,7 +60,7 @@ class Tokens:
             raise ValueError(f"{path}: has none of the usual blanks ({', '.join(BLANKS)}): name it with --blank")
         if (separator_column := find(separator, SEPARATORS)) == blank_column:
             raise ValueError(f"{path}: {names[blank_column]!r} cannot be both the blank and the separator")
-        return Tokens(names, blank_column, separator_column)
+        return Vocabulary(names, blank_column, separator_column)
 
     @functools.cached_property
     def ordinary(self) -> dict[str, int]:

@@ -11,7 +11,7 @@ import numpy as np
 
 from pathsum.wfst import paths
 from pathsum.wfst.trellis import Scales, Trellis
-from pathsum.wfst.vocabulary import Vocabulary
+from pathsum.wfst.word_table import WordTable
 
 WORDS_AT_A_TIME, WORDS_BEFORE, WORDS_AFTER = 3, 3, 4
 """A trigram model remembers a rival for two more words, so the window reaches further after them."""
@@ -25,7 +25,7 @@ def _says(reading: paths.Reading, spelling: str, start: int, end: int) -> bool:
     )
 
 
-def of_best_words(trellis: Trellis, vocabulary: Vocabulary, scales: Scales) -> tuple[float, ...]:
+def of_best_words(trellis: Trellis, vocabulary: WordTable, scales: Scales) -> tuple[float, ...]:
     if not trellis.nodes:
         return ()
     totals, frames = trellis.totals(scales), int(trellis.groups[-1] >> 1)

@@ -19,7 +19,7 @@ from pathsum.text.vocabulary import folded
 from pathsum.wfst import fst_text, openfst, saved
 from pathsum.wfst.alphabet import Alphabet, as_indices
 from pathsum.wfst.arcs import MAX_LABELS, MAX_STATES, Array, Fst, Layout, rows
-from pathsum.wfst.vocabulary import Vocabulary
+from pathsum.wfst.word_table import WordTable
 
 
 def _weights(name: str, values: Any) -> Array:
@@ -145,8 +145,8 @@ class Graph:
         return Graph._of(fst, columns, blank, separator, word_starts)
 
     @property
-    def _vocabulary(self) -> Vocabulary:
-        return Vocabulary(self._alphabet, self._words)
+    def _vocabulary(self) -> WordTable:
+        return WordTable(self._alphabet, self._words)
 
     def _ids_by_folded_name(self) -> dict[str, list[int]]:
         if self._folded is None:

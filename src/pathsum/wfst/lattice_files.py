@@ -10,7 +10,7 @@ import numpy as np
 from pathsum.wfst import openfst
 from pathsum.wfst.arcs import Array, Fst, ranges, rows
 from pathsum.wfst.trellis import Scales, Trellis
-from pathsum.wfst.vocabulary import Vocabulary
+from pathsum.wfst.word_table import WordTable
 
 
 class Plain(NamedTuple):
@@ -25,10 +25,10 @@ class Plain(NamedTuple):
     scores: Array
     acoustic_scale: float
     start: int
-    vocabulary: Vocabulary
+    vocabulary: WordTable
 
     @staticmethod
-    def of(trellis: Trellis, vocabulary: Vocabulary, scales: Scales) -> "Plain":
+    def of(trellis: Trellis, vocabulary: WordTable, scales: Scales) -> "Plain":
         # The first link only enters the start state, and the last node only ends the final weights.
         states, start = trellis.nodes - 2, int(trellis.targets[0]) - 1 if trellis.nodes else -1
         links = Trellis._make(column[1:] for column in trellis)

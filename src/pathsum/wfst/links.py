@@ -12,14 +12,14 @@ from pathsum.wfst.arcs import Array, weights_of
 from pathsum.wfst.boosts import Boost
 from pathsum.wfst.graph import Graph
 from pathsum.wfst.trellis import ROUNDING, Scales, Trellis
-from pathsum.wfst.vocabulary import Vocabulary
+from pathsum.wfst.word_table import WordTable
 
 
 class Detached(NamedTuple):
     """What `Links` offers to a lattice, without the graph."""
 
     trellis: Trellis
-    vocabulary: Vocabulary
+    vocabulary: WordTable
     scales: Scales
     beam: float
 
@@ -39,7 +39,7 @@ class Links:
         return Detached, (self.trellis, vocabulary, self.scales, self.beam)
 
     @property
-    def vocabulary(self) -> Vocabulary:
+    def vocabulary(self) -> WordTable:
         return self.graph._vocabulary
 
     @functools.cached_property

@@ -7,7 +7,7 @@ import numpy as np
 
 from pathsum.wfst.arcs import Array
 from pathsum.wfst.trellis import Trellis
-from pathsum.wfst.vocabulary import Vocabulary
+from pathsum.wfst.word_table import WordTable
 
 
 class _Errors(NamedTuple):
@@ -33,7 +33,7 @@ class _Errors(NamedTuple):
         return _Errors(np.minimum(self.after, other.after), self.spelling | better)
 
 
-def fewest_errors(trellis: Trellis, vocabulary: Vocabulary, reference: list[str]) -> int:
+def fewest_errors(trellis: Trellis, vocabulary: WordTable, reference: list[str]) -> int:
     if not trellis.nodes:
         return len(reference)
     places, said = np.arange(len(reference) + 1), np.array(reference, object)

@@ -9,7 +9,7 @@ from typing import Any, overload
 from pathsum._core import checks
 from pathsum.kernels.wfst.layout import READY
 from pathsum.wfst.arcs import Array
-from pathsum.wfst.vocabulary import Vocabulary
+from pathsum.wfst.word_table import WordTable
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -38,7 +38,7 @@ KALDI_RULES = (
 class Partial:
     """One stream's best path so far, whatever the final weights say."""
 
-    _vocabulary: Vocabulary
+    _vocabulary: WordTable
     _symbols: "array.array[int]"
     """Word ids, with −1 − column for each token of an unknown word."""
     stable: int
@@ -79,7 +79,7 @@ class Partials(Sequence[Partial]):
     """
 
     def __init__(
-        self, vocabulary: Vocabulary, streams: Array, said: "list[array.array[int]]", tails: Array, notes: Array
+        self, vocabulary: WordTable, streams: Array, said: "list[array.array[int]]", tails: Array, notes: Array
     ) -> None:
         """`said` holds each stream's released symbols, to which later calls only add. `follow` gives the rest."""
         self._vocabulary, self._streams, self._said, self._heard_until = vocabulary, streams, said, notes[2]

@@ -10,7 +10,7 @@ import numpy as np
 
 from pathsum import kernels
 from pathsum.wfst.arcs import Array
-from pathsum.wfst.vocabulary import Vocabulary
+from pathsum.wfst.word_table import WordTable
 
 
 class Paths(NamedTuple):
@@ -63,7 +63,7 @@ def _cut_labels(labels: Array, counts: Array) -> list[tuple[int, ...]]:
     return [struct.unpack_from(f"={count}i", data, at) for count, at in zip(counts.tolist(), offsets, strict=True)]
 
 
-def read(paths: Paths, frames: Array, vocabulary: Vocabulary) -> list[Reading]:
+def read(paths: Paths, frames: Array, vocabulary: WordTable) -> list[Reading]:
     """`frames` is where each path ends. An empty path has no words and no labels."""
     alphabet, names = vocabulary
     frames, counts = frames * (paths.counts > 0), np.empty(len(frames), np.int64)

@@ -9,7 +9,7 @@ from pathsum import kernels
 from pathsum.kernels.wfst import layout
 from pathsum.wfst.arcs import Array, ranges
 from pathsum.wfst.paths import Paths
-from pathsum.wfst.vocabulary import Vocabulary
+from pathsum.wfst.word_table import WordTable
 
 ROUNDING = 1e-7
 _HASH_BASE = 0x2545F4914F6CDD1D
@@ -61,7 +61,7 @@ class Trellis(NamedTuple):
             raise ValueError("these scales make a cycle of epsilons negative")
         return costs
 
-    def pieces(self, vocabulary: Vocabulary) -> tuple[list[tuple[int, str | None]], Array]:
+    def pieces(self, vocabulary: WordTable) -> tuple[list[tuple[int, str | None]], Array]:
         """The distinct pairs of a link's word and the text that it adds to an unknown one, and each link's pair."""
         alphabet = vocabulary.alphabet
         columns = np.where(alphabet.roles[self.labels] & layout.SPELLS != 0, alphabet.columns[self.labels] + 1, 0)
@@ -70,7 +70,7 @@ class Trellis(NamedTuple):
         return [(key >> 32, texts[key & 0xFFFFFFFF] if alphabet.pieces else None) for key in keys.tolist()], places
 
     def best(
-        self, vocabulary: Vocabulary, totals: Array, ends: tuple[int, int], n: int, beam: float
+        self, vocabulary: WordTable, totals: Array, ends: tuple[int, int], n: int, beam: float
     ) -> tuple[Array, Array]:
         """The n best paths between two nodes that differ in their text: their links, and how many each has."""
         onward = self.distances(totals, ends[1], backward=True)

@@ -11,7 +11,7 @@ import numpy as np
 
 from pathsum._core import errors, reading
 from pathsum.kernels.wfst.layout import BEGINS_WORD, ENDS_WORD, SILENT, SPELLS
-from pathsum.text.vocabulary import Tokens, folded, is_marker
+from pathsum.text.vocabulary import Vocabulary, folded, is_marker
 from pathsum.wfst.alphabet import Alphabet
 from pathsum.wfst.arcs import Fst, rows
 
@@ -23,16 +23,16 @@ PLAIN, FIRST, UNKNOWN, FIRST_OF_UNKNOWN = range(4)
 _ROLES = (0, BEGINS_WORD, SPELLS, BEGINS_WORD | SPELLS)
 
 
-def label_of(tokens: Tokens, column: int, role: int) -> int:
+def label_of(tokens: Vocabulary, column: int, role: int) -> int:
     return 1 + column + role * len(tokens.names)
 
 
-def unknown_label(tokens: Tokens) -> int:
+def unknown_label(tokens: Vocabulary) -> int:
     """It stands for a whole unknown word until the graph is determinised. Labels above it become epsilons then."""
     return label_of(tokens, 0, len(_ROLES))
 
 
-def alphabet(tokens: Tokens, pieces: tuple[str, ...]) -> Alphabet:
+def alphabet(tokens: Vocabulary, pieces: tuple[str, ...]) -> Alphabet:
     size = len(tokens.names)
     columns, roles = np.append(-1, np.tile(np.arange(size), len(_ROLES))), np.append(SILENT, np.repeat(_ROLES, size))
     roles[(columns == tokens.blank) | (columns == tokens.separator)] = SILENT
@@ -42,7 +42,7 @@ def alphabet(tokens: Tokens, pieces: tuple[str, ...]) -> Alphabet:
     return Alphabet._make((*tables, tokens.blank, tokens.names, pieces))
 
 
-def read(path: Path, tokens: Tokens) -> Spell:
+def read(path: Path, tokens: Vocabulary) -> Spell:
     """Lines of a word and its tokens. A word is looked for as written, and then in any letter case."""
     known = {name.encode(): column for column, name in enumerate(tokens.names) if column != tokens.blank}
     exact: dict[str, list[Spelling]] = collections.defaultdict(list)
@@ -64,7 +64,7 @@ def read(path: Path, tokens: Tokens) -> Spell:
 
 
 def speller(
-    tokens: Tokens, by_tokenizer: Callable[[str], list[int] | None] | None, path: Path | None, added: Sequence[str]
+    tokens: Vocabulary, by_tokenizer: Callable[[str], list[int] | None] | None, path: Path | None, added: Sequence[str]
 ) -> Spell:
     """By the lexicon at `path`. Without one, or for an added word that it lacks: by characters, or the tokenizer."""
 
@@ -85,7 +85,7 @@ def trimmed(spellings: list[Spelling], separator: int | None) -> list[Spelling]:
     return list(dict.fromkeys(s[at[0] : at[-1] + 1] for s, at in zip(spellings, inner, strict=True) if at))
 
 
-def transducer(entries: list[tuple[int, Spelling]], tokens: Tokens, unknown: int | None, backoff: int) -> Fst:
+def transducer(entries: list[tuple[int, Spelling]], tokens: Vocabulary, unknown: int | None, backoff: int) -> Fst:
     """From pairs of a word and a spelling. Separators are due between words, and allowed around them."""
     mark, between = unknown_label(tokens) + 1, 0 if tokens.separator is None else 1
     arcs, states = [(0, 0, mark, backoff)], between + 1

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from pathsum._core.errors import needs_extra
 from pathsum.kernels.wfst.layout import LABEL
-from pathsum.text.vocabulary import Tokens, folded, is_marker
+from pathsum.text.vocabulary import Vocabulary, folded, is_marker
 from pathsum.wfst import openfst
 from pathsum.wfst.arcs import Fst, Layout
 from pathsum.wfst.building import lexicon, topology, unknown
@@ -52,7 +52,9 @@ def _in_the_case_of(words: list[str], pieces: tuple[str, ...]) -> tuple[str, ...
     return tuple(map(str.lower if text.islower() else str.upper if text.isupper() else str, pieces))
 
 
-def build(arpa: Path, tokens: Tokens, spell: lexicon.Spell, unknown_cost: float | None, added: Sequence[str]) -> Built:
+def build(
+    arpa: Path, tokens: Vocabulary, spell: lexicon.Spell, unknown_cost: float | None, added: Sequence[str]
+) -> Built:
     """`unknown_cost` is what a word outside the model costs beside its spelling. None forbids such words."""
     for word in added:
         if word.split() != [word] or not lexicon.trimmed(spell(word), tokens.separator):

@@ -3,7 +3,7 @@
 import numpy as np
 
 from pathsum.kernels.wfst.layout import DESTINATION, LABEL, WORD
-from pathsum.text.vocabulary import Tokens
+from pathsum.text.vocabulary import Vocabulary
 from pathsum.wfst.arcs import Array, Fst, rows, weights_of
 from pathsum.wfst.building.lexicon import FIRST_OF_UNKNOWN, UNKNOWN, Spelling, label_of, unknown_label
 
@@ -18,7 +18,7 @@ def _costs(counts: Array) -> Array:
     return costs
 
 
-def with_spelling(graph: Fst, tokens: Tokens, spellings: list[Spelling]) -> Fst:
+def with_spelling(graph: Fst, tokens: Vocabulary, spellings: list[Spelling]) -> Fst:
     """Replace each arc that stands for an unknown word by a loop over tokens, weighed as the known words use them."""
     size, usable = len(tokens.names), np.array(list(tokens.ordinary.values()))
     firsts = np.array(tokens.word_starts or usable)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from pathsum.wfst.alphabet import Alphabet
 
 
-class Vocabulary(NamedTuple):
+class WordTable(NamedTuple):
     """Results hold this rather than their graph, so that a pickle or a copy of one stays small."""
 
     alphabet: Alphabet
@@ -15,7 +15,7 @@ class Vocabulary(NamedTuple):
     def name(self, word: int) -> str:
         return str(word) if self.words is None else self.words[word]
 
-    def only(self, words: Iterable[int]) -> "Vocabulary":
+    def only(self, words: Iterable[int]) -> "WordTable":
         if self.words is None:
             return self
         return self._replace(words={word: self.words[word] for word in words if word > 0})
