@@ -7,15 +7,15 @@ from torch.testing import assert_close
 
 from pathsum.kernels.common.cpu import memory
 from pathsum.kernels.common.cpu.launch import array
-from pathsum.kernels.common.cpu.memory import load_some, store_some
+from pathsum.kernels.common.cpu.memory import load_masked, store_masked
 from pathsum.kernels.common.cpu.powers import exp2
 from pathsum.kernels.common.cpu.simd import WIDTH
 
 
 def convert(source, out, power):
     for i in range(0, len(source), WIDTH):
-        x = load_some(source, i, len(source) - i, 0.0)
-        store_some(out, i, len(source) - i, exp2(x) if power else x)
+        x = load_masked(source, i, len(source) - i, 0.0)
+        store_masked(out, i, len(source) - i, exp2(x) if power else x)
 
 
 def converted(source, dtype, power=False):

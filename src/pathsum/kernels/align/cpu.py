@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from pathsum.kernels.align.cpu_band import read_path_kernel, search_kernel
-from pathsum.kernels.common.cpu.launch import Array, array, flat, spread, whole_numbers
+from pathsum.kernels.common.cpu.launch import Array, array, flat, int64_array, parallel_for
 from pathsum.kernels.common.layout import BestPaths
 
 LEAST_SPAN = 1024
@@ -26,10 +26,10 @@ def best_paths(scores: Tensor, targets: Tensor, frames: Tensor | None, labels: T
     paths = BestPaths.allocate(scores, targets)
     states, path_labels, picked, failed = map(array, paths)
     memory, strides = flat(scores), scores.stride()
-    tokens = whole_numbers(targets)
-    frame_counts = np.full(batch, max_frames, np.int64) if frames is None else whole_numbers(frames)
-    label_counts = np.full(batch, tokens.shape[1], np.int64) if labels is None else whole_numbers(labels)
-    spread(
+    tokens = int64_array(targets)
+    frame_counts = np.full(batch, max_frames, np.int64) if frames is None else int64_array(frames)
+    label_counts = np.full(batch, tokens.shape[1], np.int64) if labels is None else int64_array(labels)
+    parallel_for(
         search_kernel, batch, batch * max_frames * (targets.shape[1] + 1),
         memory, strides, vocabulary, blank, tokens, frame_counts, label_counts, LEAST_SPAN, states, failed,
     )  # fmt: skip

@@ -7,9 +7,9 @@ cells, each a vector of blanks and then one of labels.
 import numpy as np
 
 from pathsum.kernels.common.cpu.launch import Array, kernel, step
-from pathsum.kernels.common.cpu.memory import gather, load, load_one, store
+from pathsum.kernels.common.cpu.memory import gather, load, load_scalar, store
 from pathsum.kernels.common.cpu.rows import INF
-from pathsum.kernels.common.cpu.simd import EVERY_LANE, WIDTH, bits_of, shift_up, splat, to_float64, where
+from pathsum.kernels.common.cpu.simd import ALL_LANES, WIDTH, movemask, shift_up, splat, to_float64, where
 from pathsum.kernels.common.cpu.targets import inspect_utterance
 
 
@@ -28,7 +28,7 @@ def _advance(
 
     On a tie the path comes from the earlier state, which also makes a path of score −inf a valid one.
     """
-    blank_score = load_one(scores, at + blank_at)
+    blank_score = load_scalar(scores, at + blank_at)
     previous = splat(-INF, row)
     for cell in range(low, high):
         u = cell * WIDTH
@@ -39,7 +39,7 @@ def _advance(
         enters = best >= label
         store(row, 2 * u, where(leaves, before, blank) + blank_score)
         store(row, 2 * u + WIDTH, where(enters, best, label) + to_float64(gather(scores, at, columns, u)))
-        moves[np.uint64(place + cell - low)] = np.uint32(bits_of(leaves)) | np.uint32(bits_of(enters)) << WIDTH
+        moves[np.uint64(place + cell - low)] = np.uint32(movemask(leaves)) | np.uint32(movemask(enters)) << WIDTH
         previous = label
 
 
@@ -54,7 +54,7 @@ def _is_poisoned(scores: Array, at: int, stride: int, frames: int, distinct: Arr
     """Whether any frame has NaN or +inf for one of these tokens, inside the band or not."""
     for t in range(frames):
         for j in range(0, len(distinct) - WIDTH + 1, WIDTH):
-            if bits_of(gather(scores, at + t * stride, distinct, j) < INF) != EVERY_LANE:
+            if movemask(gather(scores, at + t * stride, distinct, j) < INF) != ALL_LANES:
                 return True
     return False
 

@@ -10,25 +10,25 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pathsum.kernels.common.cpu.launch import Array, array, flat, kernel, spread, step
-from pathsum.kernels.common.cpu.memory import AHEAD, load, load_one, load_some, prefetch, store
-from pathsum.kernels.common.cpu.rows import INF, NAN, sum_of_powers
+from pathsum.kernels.common.cpu.launch import Array, array, flat, kernel, parallel_for, step
+from pathsum.kernels.common.cpu.memory import AHEAD, load, load_masked, load_scalar, prefetch, store
+from pathsum.kernels.common.cpu.rows import INF, NAN, sum_exp
 from pathsum.kernels.common.cpu.simd import (
-    EVERY_LANE,
+    ALL_LANES,
     WIDTH,
     Lanes,
     as_bits,
-    bits_of,
     fma,
-    lane_numbers,
-    max_of,
+    lane_ids,
     maximum,
+    movemask,
+    reduce_max,
     splat,
     where,
 )
 from pathsum.kernels.topk.cpu import group_size
 from pathsum.kernels.topk.cpu_keys import Order, key_type, order_of, to_keys
-from pathsum.kernels.topk.cpu_selection import SPARE, append, conclude, keep_best
+from pathsum.kernels.topk.cpu_selection import SPARE, append, keep_best
 from pathsum.kernels.topk.layout import RANKED, Successors
 
 Strides = tuple[int, int, int]
@@ -37,14 +37,14 @@ Strides = tuple[int, int, int]
 
 @step
 def _some(x: Array, at: int, some: int, fill: float) -> Lanes:
-    return load(x, at) if some >= WIDTH else load_some(x, at, some, fill)
+    return load(x, at) if some >= WIDTH else load_masked(x, at, some, fill)
 
 
 @step
 def _biased(x: Lanes, scale: float, bias: Array, at: int, stride: int, token: int, some: int) -> Lanes:
     if stride:
         return fma(x, scale, _some(bias, at + token, some, 0.0))
-    return where(lane_numbers() < some, fma(x, scale, load_one(bias, at)), -INF)
+    return where(lane_ids() < some, fma(x, scale, load_scalar(bias, at)), -INF)
 
 
 @kernel
@@ -59,18 +59,18 @@ def maxima_kernel(
         at, bias_at = b * strides[0] + beam * strides[1], b * bias_strides[0] + beam * bias_strides[1]
         peaks = splat(-INF, norms)
         for g in range(maxima.shape[2]):
-            best, sound = splat(-INF, norms), lane_numbers() >= 0
+            best, sound = splat(-INF, norms), lane_ids() >= 0
             for i in range(g * group, min((g + 1) * group, vocabulary), WIDTH):
                 prefetch(logits, at + i + AHEAD)
                 x = _some(logits, at + i, vocabulary - i, -INF)
                 y = _biased(x, scale, bias, bias_at, bias_strides[2], i, vocabulary - i)
                 store(widened, i, x)
                 peaks, best, sound = maximum(x, peaks), maximum(y, best), sound & (y == y)
-            maxima[b, beam, g] = max_of(best) if bits_of(sound) == EVERY_LANE else NAN
-        peak, total = max_of(peaks), 1.0
+            maxima[b, beam, g] = reduce_max(best) if movemask(sound) == ALL_LANES else NAN
+        peak, total = reduce_max(peaks), 1.0
         shift = peak if normalize and peak > -INF else 0.0
         if normalize:
-            total = sum_of_powers(widened, 0, vocabulary, shift, scale)
+            total = sum_exp(widened, 0, vocabulary, shift, scale)
         norms[b, beam, 0] = norms.dtype.type(shift) * norms.dtype.type(scale)
         norms[b, beam, 1] = totals[b, beam] - (0.0 if total == 0 else math.log(total))
 
@@ -107,7 +107,7 @@ def select_kernel(
             for i in range(g * group, min((g + 1) * group, vocabulary), WIDTH):
                 lanes = to_keys(as_bits(scores_at(b, beam, i)), order)
                 found = append(keys, places, found, lanes, beam * vocabulary + i, vocabulary - i, floor)
-        conclude(keys, places, found, k, tokens[b], unsorted[b])
+        write_selection(keys, places, found, k, tokens[b], unsorted[b])
         for j in range(k):
             parents[b, j], tokens[b, j] = divmod(tokens[b, j], vocabulary)
             store(spare, 0, scores_at(b, parents[b, j], tokens[b, j]))
@@ -126,7 +126,7 @@ def successors(
     unsorted = np.empty((batch, k if k > RANKED else 0), key_type(real))
     problem = flat(logits), logits.stride(), *biases, vocabulary, group, scale, maxima, norms
     totals = totals if totals.dtype == real else totals.to(real)
-    spread(maxima_kernel, batch * beams, logits.numel(), *problem, array(totals.contiguous()), normalize)
+    parallel_for(maxima_kernel, batch * beams, logits.numel(), *problem, array(totals.contiguous()), normalize)
     work = 2 * (maxima.size + batch * k * group)
-    spread(select_kernel, batch, work, *problem, order_of(real, True), *found, unsorted)
+    parallel_for(select_kernel, batch, work, *problem, order_of(real, True), *found, unsorted)
     return torch.from_numpy(unsorted) if k > RANKED else None

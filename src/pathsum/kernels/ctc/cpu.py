@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pathsum.kernels.common.cpu.launch import Array, array, flat, on_huge_pages, spread, whole_numbers
+from pathsum.kernels.common.cpu.launch import Array, array, flat, int64_array, parallel_for, use_huge_pages
 from pathsum.kernels.common.layout import gradient_like
 from pathsum.kernels.ctc.cpu_lattice import lattice_kernel
 from pathsum.kernels.ctc.cpu_rows import columns_kernel, gradient_kernel, weights_kernel
@@ -28,21 +28,21 @@ def forward(
     """Fill the state, and return the reduced loss. `check` gets the scales before the heavy stages."""
     batch, max_frames, vocabulary, columns, blank, from_logits, _, reduction, zero_infinity, keep = problem
     norms, masses, first, pitch = problem.places()
-    scales, records, wholes = _parts(on_huge_pages(state), batch, pitch)
+    scales, records, wholes = _parts(use_huge_pages(state), batch, pitch)
     columns_kernel(
-        whole_numbers(targets), whole_numbers(frames), whole_numbers(labels), wholes, scales,
+        int64_array(targets), int64_array(frames), int64_array(labels), wholes, scales,
         max_frames, vocabulary, blank, reduction == "mean",
     )  # fmt: skip
     if check:
         check(scales)
     weights, first = (records, first) if keep else (np.empty((batch, max_frames * columns), scales.dtype), 0)
     (memory, strides), rows = rows_of(scores), batch * max_frames
-    spread(
+    parallel_for(
         weights_kernel, rows, rows * (columns + from_logits * vocabulary), memory, problem.in_order(strides),
         max_frames, vocabulary, columns, from_logits, wholes, records, norms, weights, first,
     )  # fmt: skip
     losses = np.empty(batch, scales.dtype)
-    spread(
+    parallel_for(
         lattice_kernel, batch, 8 * rows * columns,
         weights, first, columns, wholes, scales, records, masses, losses, keep, zero_infinity,
     )  # fmt: skip
@@ -52,11 +52,11 @@ def forward(
 def gradient(scores: Tensor, incoming: Tensor, state: Tensor, problem: Ctc) -> Tensor:
     """incoming × scale × (softmax − occupancy), shaped like the scores. Only logits have the softmax."""
     batch, max_frames, vocabulary, columns, _, softmax = problem[:6]
-    result, places, rows = on_huge_pages(gradient_like(scores)), problem.places(), batch * max_frames
+    result, places, rows = use_huge_pages(gradient_like(scores)), problem.places(), batch * max_frames
     out, out_strides = rows_of(result)
     memory, strides = rows_of(scores) if softmax else (out, out_strides)
     scales, records, wholes = _parts(state, batch, places[3])
-    spread(
+    parallel_for(
         gradient_kernel, rows, rows * (vocabulary + columns),
         memory, problem.in_order(strides), out, problem.in_order(out_strides), max_frames, vocabulary, columns, softmax,
         flat(incoming), sum(incoming.stride()), scales, wholes, records, places,

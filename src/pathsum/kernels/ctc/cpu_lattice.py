@@ -10,10 +10,10 @@ import numpy as np
 
 from pathsum.kernels.common.cpu import scaled
 from pathsum.kernels.common.cpu.launch import Array, kernel, step
-from pathsum.kernels.common.cpu.memory import load, load_some, store_some
+from pathsum.kernels.common.cpu.memory import load, load_masked, store_masked
 from pathsum.kernels.common.cpu.rows import NAN
 from pathsum.kernels.common.cpu.scaled import ZERO
-from pathsum.kernels.common.cpu.simd import WIDTH, splat, sum_of
+from pathsum.kernels.common.cpu.simd import WIDTH, reduce_sum, splat
 from pathsum.kernels.ctc import layout
 
 CELL = 4 * WIDTH
@@ -40,7 +40,7 @@ def _advance(alpha: Array, after: Array, arrived: Array, weights: Array, at: int
         blank, label = scaled.load(alpha, 4 * u), scaled.load(alpha, 4 * u + LABELS)
         into_blank = scaled.add(blank, scaled.lower_neighbours(previous, label))
         into_label = scaled.add(label, scaled.choose(load(may_skip, u) > 0, into_blank, blank))
-        label_weight = scaled.from_log2(load_some(weights, at + 1 + u, labels - u, ZERO))
+        label_weight = scaled.from_log2(load_masked(weights, at + 1 + u, labels - u, ZERO))
         scaled.store(arrived, 4 * u, into_blank)
         scaled.store(arrived, 4 * u + LABELS, into_label)
         scaled.store(after, 4 * u, scaled.multiply(into_blank, blank_weight))
@@ -60,18 +60,18 @@ def _retreat(
         blank, label = scaled.load(beta, 4 * u), scaled.load(beta, 4 * u + LABELS)
         from_blank = scaled.add(blank, label)
         offered = scaled.choose(load(may_skip, u) > 0, from_blank, blank)
-        label_weight = scaled.from_log2(load_some(weights, at + 1 + u, labels - u, ZERO))
+        label_weight = scaled.from_log2(load_masked(weights, at + 1 + u, labels - u, ZERO))
         label = scaled.multiply(scaled.add(label, scaled.upper_neighbours(offered, following)), label_weight)
         blank = scaled.multiply(from_blank, blank_weight)
         scaled.store(beta, 4 * u, blank)
         scaled.store(beta, 4 * u + LABELS, label)
         in_blank += scaled.share(scaled.load(arrived, 4 * u), blank, inverse_total)
         in_label = scaled.share(scaled.load(arrived, 4 * u + LABELS), label, inverse_total)
-        store_some(weights, at + 1 + u, labels - u, in_label)
+        store_masked(weights, at + 1 + u, labels - u, in_label)
         in_labels += in_label
         following = offered
-    weights[at] = sum_of(in_blank)
-    return weights[at] + sum_of(in_labels)
+    weights[at] = reduce_sum(in_blank)
+    return weights[at] + reduce_sum(in_labels)
 
 
 @step
@@ -80,7 +80,7 @@ def _total(alpha: Array, labels: int) -> tuple[float, float]:
     check = splat(0.0, alpha)
     for u in range(0, labels + 1, WIDTH):
         check += load(alpha, 4 * u) + load(alpha, 4 * u + LABELS)
-    if math.isnan(sum_of(check)):
+    if math.isnan(reduce_sum(check)):
         return NAN, 0.0
     blank = labels // WIDTH * CELL + labels % WIDTH
     label = (labels - 1) // WIDTH * CELL + (labels - 1) % WIDTH + LABELS if labels else LABELS
@@ -116,7 +116,7 @@ def lattice_kernel(
             )
 
         mantissa, exponent = _total(checkpoints[-1], labels)
-        losses[b], scales[b] = scaled.conclude(mantissa, exponent, scales[b], zero_infinity)
+        losses[b], scales[b] = scaled.finalize_loss(mantissa, exponent, scales[b], zero_infinity)
         if not (keep and scales[b] > 0):
             continue
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from pathsum.kernels.common.cpu.launch import Array, kernel
-from pathsum.kernels.common.cpu.memory import gather, load, store, store_some
+from pathsum.kernels.common.cpu.memory import gather, load, store, store_masked
 from pathsum.kernels.common.cpu.powers import exp2
 from pathsum.kernels.common.cpu.rows import NAN, fill, log2_softmax, normalisers, write_softmax
 from pathsum.kernels.common.cpu.scaled import ZERO
@@ -48,7 +48,7 @@ def weights_kernel(
                 records[b, norms + 2 * t], records[b, norms + 2 * t + 1] = peak, log_total
             for j in range(0, used, WIDTH):
                 weight = maximum(ZERO, log2_softmax(gather(scores, at, picks, j), peak, log_total))
-                store_some(own, first + t * columns + j, used - j, weight)
+                store_masked(own, first + t * columns + j, used - j, weight)
 
 
 @kernel

@@ -156,7 +156,7 @@ def recursion_kernel(
     if (backward == 0) & (first + WIDTH > labels):
         is_last = is_own & (u == labels)
         total = (tl.sum(tl.where(is_last, blank[0], 0.0)), tl.sum(tl.where(is_last, blank[1], 0.0)))
-        scaled.conclude(total, poisoned, 1.0, zero_infinity, totals, state + b, totals + 1)
+        scaled.finalize_loss(total, poisoned, 1.0, zero_infinity, totals, state + b, totals + 1)
         _hand_over(scratch, room, counter_of(state, batch), result, b, batch, summed, LANES)
 
 

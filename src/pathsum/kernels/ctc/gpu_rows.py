@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from pathsum.kernels.common.gpu.launch import Kernel
-from pathsum.kernels.common.gpu.rows import LOG2_E, block_of, log2_softmax, normalisers
+from pathsum.kernels.common.gpu.rows import LOG2_E, block_pointers, log2_softmax, normalisers
 from pathsum.kernels.common.gpu.scaled import ZERO
 from pathsum.kernels.common.gpu.targets import inspect_utterance
 from pathsum.kernels.ctc.gpu_places import counter_of, padded, record_of, scratch_of
@@ -126,11 +126,11 @@ def gradient_kernel(
         peak, log_total = tl.load(norms + 2 * t, live, 0.0), tl.load(norms + 2 * t + 1, live, 0.0)
     for first in range(0, vocabulary, BLOCK):
         if SOFTMAX:
-            pointers, exists = block_of(starts, first, vocabulary, stride_v, BLOCK, ALIGN)
+            pointers, exists = block_pointers(starts, first, vocabulary, stride_v, BLOCK, ALIGN)
             dense = tl.exp2(log2_softmax(tl.load(pointers, live[:, None] & exists, 0.0), peak, log_total))
         else:
             dense = tl.zeros([ROWS, BLOCK], REAL)
-        places, exists = block_of(outs, first, vocabulary, 1, BLOCK, ALIGN)
+        places, exists = block_pointers(outs, first, vocabulary, 1, BLOCK, ALIGN)
         tl.store(places, dense * factor, (t < max_frames)[:, None] & exists)
     if first_frame < frames:
         tl.debug_barrier()

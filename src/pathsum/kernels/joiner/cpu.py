@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from pathsum.kernels.common.cpu.launch import Array, array, flat, kernel, spread, step
+from pathsum.kernels.common.cpu.launch import Array, array, flat, kernel, parallel_for, step
 from pathsum.kernels.common.cpu.memory import load, store
 from pathsum.kernels.common.cpu.powers import exp2
 from pathsum.kernels.common.cpu.rows import LOG2_E
@@ -100,7 +100,9 @@ def hidden_rows(
     encoder: Tensor, predictor: Tensor, listed: Tensor, seed: Tensor, joiner: Joiner, hidden: Tensor
 ) -> None:
     """Fill a row of `hidden` for each listed node, with zeros for −1."""
-    spread(_hidden_kernel, len(listed), hidden.numel(), *_problem(encoder, predictor, listed, seed, joiner, hidden))
+    parallel_for(
+        _hidden_kernel, len(listed), hidden.numel(), *_problem(encoder, predictor, listed, seed, joiner, hidden)
+    )
 
 
 def add_gradients(
@@ -108,7 +110,7 @@ def add_gradients(
     places: Tensor, start: int, encoder_sums: Tensor, predictor_sums: Tensor,
 ) -> None:  # fmt: skip
     """Add the hidden rows' gradient to the sums. Only the GPU needs `places` and `start`."""
-    spread(
+    parallel_for(
         _sums_kernel, gradient.shape[1] // HIDDEN_MULTIPLE, gradient.numel(),
         *_problem(encoder, predictor, listed, seed, joiner, gradient), flat(encoder_sums), flat(predictor_sums),
     )  # fmt: skip

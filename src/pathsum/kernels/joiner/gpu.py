@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from pathsum.kernels.common.gpu.launch import Kernel, ceil_div
-from pathsum.kernels.common.gpu.rows import LOG2_E, block_of, real
+from pathsum.kernels.common.gpu.rows import LOG2_E, block_pointers, real
 from pathsum.kernels.transducer import layout
 from pathsum.kernels.transducer.layout import Joiner
 
@@ -19,7 +19,7 @@ SUMMING_PROGRAMS = 4096
 @triton.jit
 def _tile(table: tl.tensor, rows: tl.tensor, width: tl.tensor, first: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
     ALIGN: tl.constexpr = 128 // table.dtype.element_ty.primitive_bitwidth
-    return block_of(table + rows.to(tl.int64) * width, first, width, 1, BLOCK, ALIGN)[0]
+    return block_pointers(table + rows.to(tl.int64) * width, first, width, 1, BLOCK, ALIGN)[0]
 
 
 @triton.jit

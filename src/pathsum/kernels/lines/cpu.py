@@ -3,9 +3,9 @@
 import numpy as np
 from torch import Tensor
 
-from pathsum.kernels.common.cpu.launch import Array, array, kernel, spread, step
+from pathsum.kernels.common.cpu.launch import Array, array, kernel, parallel_for, step
 from pathsum.kernels.common.cpu.memory import gather, load, store
-from pathsum.kernels.common.cpu.simd import WIDTH, bits_of, maximum, shift_up, splat, to_float64, where
+from pathsum.kernels.common.cpu.simd import WIDTH, maximum, movemask, shift_up, splat, to_float64, where
 from pathsum.kernels.lines.layout import (
     BLANK,
     JUMP,
@@ -52,7 +52,7 @@ def _run_tile(
             store(row, u, either + where(kind == LINE_GAP, line_gap, where(kind == WORD_GAP, word_gap, plain)))
             store(row, width + u, maximum(best, label) + to_float64(gather(scores, at, lanes, tokens + u)))
             if record:
-                moves[i, u // WIDTH] = np.int64(bits_of(before >= blank)) | np.int64(bits_of(best >= label)) << WIDTH
+                moves[i, u // WIDTH] = np.int64(movemask(before >= blank)) | np.int64(movemask(best >= label)) << WIDTH
             previous = label
         for k in range(count):
             u = gaps[k]
@@ -115,7 +115,7 @@ def sweep(problem: Problem, block: Block) -> None:
     """Fill a block's borders."""
     given = (*map(array, problem), block[:6], array(block.rows), array(block.edges), TILE_FRAMES)
     for diagonal, lowest, count in diagonals(block, TILE_FRAMES):
-        spread(sweep_kernel, count, count * TILE_FRAMES * TILE_LANES, *given, diagonal, lowest)
+        parallel_for(sweep_kernel, count, count * TILE_FRAMES * TILE_LANES, *given, diagonal, lowest)
 
 
 def walk(problem: Problem, block: Block, cursor: Tensor, states: Tensor) -> None:

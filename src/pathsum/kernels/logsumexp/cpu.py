@@ -5,11 +5,20 @@ import math
 import numpy as np
 from torch import Tensor
 
-from pathsum.kernels.common.cpu.launch import Array, array, flat, kernel, on_huge_pages, spread, step
-from pathsum.kernels.common.cpu.memory import AHEAD, gather, load, load_one, load_some, prefetch, store, store_some
+from pathsum.kernels.common.cpu.launch import Array, array, flat, kernel, parallel_for, step, use_huge_pages
+from pathsum.kernels.common.cpu.memory import (
+    AHEAD,
+    gather,
+    load,
+    load_masked,
+    load_scalar,
+    prefetch,
+    store,
+    store_masked,
+)
 from pathsum.kernels.common.cpu.powers import exp2
-from pathsum.kernels.common.cpu.rows import INF, LN_2, LOG2_E, NAN, log2, shift_of, sum_of_powers, write_softmax
-from pathsum.kernels.common.cpu.simd import WIDTH, Lanes, max_of, maximum, sum_of, to_float64, where
+from pathsum.kernels.common.cpu.rows import INF, LN_2, LOG2_E, NAN, log2, row_shift, sum_exp, write_softmax
+from pathsum.kernels.common.cpu.simd import WIDTH, Lanes, maximum, reduce_max, reduce_sum, to_float64, where
 from pathsum.kernels.packing.cpu import packed
 
 SPAN = 1 << 16
@@ -21,28 +30,28 @@ GROUP = 16 * WIDTH
 @step
 def _side_by_side(x: Array, at: int, stride: int, some: int, offsets: Array, first: int) -> Lanes:
     """One column of `some` rows."""
-    return load_some(x, at + first, some, 0.0) if stride == 1 else gather(x, at, offsets, first)
+    return load_masked(x, at + first, some, 0.0) if stride == 1 else gather(x, at, offsets, first)
 
 
 @step
 def _pairs_of_vectors(x: Array, at: int, stride: int, some: int, length: int, shifts: Array, totals: Array) -> None:
     """Shifts and sums of rows of one to two vectors: a loop would cost as much as the row."""
     for r in range(some):
-        low, high = load(x, at + r * stride), load_some(x, at + r * stride + WIDTH, length - WIDTH, -INF)
-        peak = max_of(maximum(low, high))
+        low, high = load(x, at + r * stride), load_masked(x, at + r * stride + WIDTH, length - WIDTH, -INF)
+        peak = reduce_max(maximum(low, high))
         shifts[r] = 0.0 if peak == -INF else peak
     for r in range(some):
         prefetch(x, at + r * stride + AHEAD)
         prefetch(x, at + r * stride + AHEAD + WIDTH)
-        low, high = load(x, at + r * stride), load_some(x, at + r * stride + WIDTH, length - WIDTH, -INF)
-        totals[r] = sum_of(exp2((low - shifts[r]) * LOG2_E) + exp2((high - shifts[r]) * LOG2_E))
+        low, high = load(x, at + r * stride), load_masked(x, at + r * stride + WIDTH, length - WIDTH, -INF)
+        totals[r] = reduce_sum(exp2((low - shifts[r]) * LOG2_E) + exp2((high - shifts[r]) * LOG2_E))
 
 
 @step
 def _infinity_or_nan(x: Array, at: int, stride: int, count: int) -> float:
     """A NaN sum comes from a NaN, or else from +inf."""
     for i in range(count):
-        if math.isnan(load_one(x, at + i * stride)):
+        if math.isnan(load_scalar(x, at + i * stride)):
             return NAN
     return INF
 
@@ -64,9 +73,9 @@ def reduce_kernel(
             _pairs_of_vectors(x, at, strides[1], some, length, shifts, totals)
         elif strides[2] == 1 and length > 2 * WIDTH:
             for r in range(some):
-                shifts[r] = shift_of(x, at + r * strides[1], length)
+                shifts[r] = row_shift(x, at + r * strides[1], length)
             for r in range(some):
-                totals[r] = sum_of_powers(x, at + r * strides[1], length, shifts[r], 1.0)
+                totals[r] = sum_exp(x, at + r * strides[1], length, shifts[r], 1.0)
         else:  # Rows that are shorter than a vector, or not contiguous, go side by side, one to a lane.
             for r in range(-(-some // WIDTH) * WIDTH):
                 offsets[r], shifts[r], totals[r] = min(r, some - 1) * strides[1], -INF, 0.0
@@ -91,7 +100,7 @@ def reduce_kernel(
                 norms[2 * (place + r)], norms[2 * (place + r) + 1] = shift, 0.0 if log_total == -INF else log_total
             shifts[r] = shift + log_total * LN_2
         for r in range(0, some, WIDTH):
-            store_some(result, place + r, some - r, load(shifts, r))
+            store_masked(result, place + r, some - r, load(shifts, r))
 
 
 @kernel
@@ -108,17 +117,17 @@ def softmax_kernel(
         place = a * out_strides[0] + first * out_strides[1] + part * SPAN * out_strides[2]
         if strides[2] == 1 and out_strides[2] == 1:
             for r in range(some):
-                shift, log_total, factor = shifts[row + r], log_totals[row + r], load_one(incoming, row + r)
+                shift, log_total, factor = shifts[row + r], log_totals[row + r], load_scalar(incoming, row + r)
                 write_softmax(out, place + r * out_strides[1], x, at + r * strides[1], length, shift, log_total, factor)
             continue
         for i in range(length):
             for r in range(0, some, WIDTH):
-                column = load_some(x, at + i * strides[2] + r, some - r, 0.0) - load_some(
+                column = load_masked(x, at + i * strides[2] + r, some - r, 0.0) - load_masked(
                     shifts, row + r, some - r, 0.0
                 )
-                power = exp2(column * LOG2_E - load_some(log_totals, row + r, some - r, 0.0))
-                factors = load_some(incoming, row + r, some - r, 0.0)
-                store_some(out, place + i * out_strides[2] + r, some - r, power * factors)
+                power = exp2(column * LOG2_E - load_masked(log_totals, row + r, some - r, 0.0))
+                factors = load_masked(incoming, row + r, some - r, 0.0)
+                store_masked(out, place + i * out_strides[2] + r, some - r, power * factors)
 
 
 def _pieces(x: Tensor) -> tuple[int, int, int]:
@@ -139,7 +148,7 @@ def reduce(x: Tensor, result: Tensor, norms: Tensor) -> None:
     partial = result if parts == 1 else norms.new_empty((parts, batch, rows))
     kept = array(norms).ravel()[: None if parts == 1 else 0]
     problem = flat(x), x.stride(), rows, count, group, parts
-    spread(reduce_kernel, pieces, batch * rows * count, *problem, array(partial).ravel(), kept)
+    parallel_for(reduce_kernel, pieces, batch * rows * count, *problem, array(partial).ravel(), kept)
     if parts > 1:
         reduce(partial.permute(1, 2, 0), result, norms)
 
@@ -152,7 +161,7 @@ def softmax(x: Tensor, result: Tensor, norms: Tensor, incoming: Tensor) -> None:
         result.copy_(copy)
         return
     pieces, group, parts = _pieces(x)
-    spread(
-        softmax_kernel, pieces, x.numel(), flat(x), x.stride(), flat(on_huge_pages(result)), result.stride(),
+    parallel_for(
+        softmax_kernel, pieces, x.numel(), flat(x), x.stride(), flat(use_huge_pages(result)), result.stride(),
         *x.shape[1:], group, parts, *(flat(norms[..., i].contiguous()) for i in (0, 1)), flat(incoming),
     )  # fmt: skip

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from pathsum.kernels.common.gpu.launch import Kernel, ceil_div, power_of_two, row_alignment
-from pathsum.kernels.common.gpu.rows import LN_2, LOG2_E, block_of, shifted_sum
+from pathsum.kernels.common.gpu.rows import LN_2, LOG2_E, block_pointers, max_and_sum_exp
 
 ENOUGH_PROGRAMS = 1024
 """With fewer, long rows are cut into parts, whose results are reduced again."""
@@ -33,7 +33,7 @@ def reduce_kernel(
     """A program owns `span` columns of ROWS rows. ACROSS says that rows, not columns, are neighbours in memory."""
     a, row, part, length = _own_part(blocks, parts, count, span, ROWS)
     starts = x + a * stride_a + part * span * stride_n + (row if ACROSS else row * stride_r)
-    peak, total = shifted_sum(starts, row < rows, length, stride_n, norms.dtype.element_ty, BLOCK, ALIGN, SLICES)
+    peak, total = max_and_sum_exp(starts, row < rows, length, stride_n, norms.dtype.element_ty, BLOCK, ALIGN, SLICES)
     place = (a * rows + row) * parts + part
     tl.store(result + place, peak + tl.log2(total) * LN_2, row < rows)
     if keep != 0:
@@ -52,13 +52,13 @@ def softmax_kernel(
     a, row, part, length = _own_part(blocks, parts, count, BLOCK, ROWS)
     live, place = row < rows, a * rows + row
     starts = x + a * stride_a + part * BLOCK * stride_n + (row if ACROSS else row * stride_r)
-    pointers, exists = block_of(starts, 0, length, stride_n, BLOCK, ALIGN)
+    pointers, exists = block_pointers(starts, 0, length, stride_n, BLOCK, ALIGN)
     scores = tl.load(pointers, live[:, None] & exists, 0.0)
     peak, log_total = tl.load(norms + 2 * place, live, 0.0), tl.load(norms + 2 * place + 1, live, 0.0)
     factor = tl.load(incoming + place, live, 0.0) * tl.exp2(-log_total)
     value = tl.exp2((scores.to(peak.dtype) - peak[:, None]) * LOG2_E) * factor[:, None]
     outs = result + a * out_a + part * BLOCK * out_n + (row if ACROSS else row * out_r)
-    pointers, exists = block_of(outs, 0, length, out_n, BLOCK, ALIGN)
+    pointers, exists = block_pointers(outs, 0, length, out_n, BLOCK, ALIGN)
     tl.store(pointers, value, live[:, None] & exists)
 
 

@@ -2,14 +2,14 @@
 
 from torch import Tensor
 
-from pathsum.kernels.common.cpu.launch import Array, flat, on_huge_pages
+from pathsum.kernels.common.cpu.launch import Array, flat, use_huge_pages
 
 SLAB = 1 << 18
 """The elements that are copied at a time, so that a transposed source stays in cache."""
 
 
 def packed(tensor: Tensor) -> Tensor:
-    result = on_huge_pages(tensor.new_empty(tensor.shape))
+    result = use_huge_pages(tensor.new_empty(tensor.shape))
     columns = max(SLAB * tensor.shape[-1] // max(tensor.numel(), 1), 128)
     for target, source in zip(result.split(columns, -1), tensor.detach().split(columns, -1), strict=True):
         target.copy_(source)

@@ -4,7 +4,7 @@ import math
 
 from torch import Tensor
 
-from pathsum.kernels.common.cpu.launch import Array, array, kernel, spread
+from pathsum.kernels.common.cpu.launch import Array, array, kernel, parallel_for
 
 
 @kernel
@@ -30,7 +30,9 @@ def _gradient_kernel(first: Array, second: Array, pairs: Array, sums: Array, inc
 def mend_sums(first: Tensor, second: Tensor, marks: Tensor, sums: Tensor) -> None:
     """Sum the marked pairs directly. One with nothing but −inf gets 0."""
     if len(pairs := marks.nonzero().contiguous()):
-        spread(_sums_kernel, len(pairs), 8 * len(pairs) * first.shape[2], *map(array, (first, second, pairs, sums)))
+        parallel_for(
+            _sums_kernel, len(pairs), 8 * len(pairs) * first.shape[2], *map(array, (first, second, pairs, sums))
+        )
 
 
 def mend_gradient(

@@ -8,11 +8,11 @@ from numba import int64
 from numba.cpython.unsafe.numbers import trailing_zeros
 from torch import Tensor
 
-from pathsum.kernels.common.cpu.launch import Array, array, flat, kernel, spread, step
-from pathsum.kernels.common.cpu.memory import AHEAD, load, load_bits, prefetch, store
-from pathsum.kernels.common.cpu.simd import WIDTH, bits_of, lane_numbers, max_of, maximum, splat, where
+from pathsum.kernels.common.cpu.launch import Array, array, flat, kernel, parallel_for, step
+from pathsum.kernels.common.cpu.memory import AHEAD, load, load_ints, prefetch, store
+from pathsum.kernels.common.cpu.simd import WIDTH, lane_ids, maximum, movemask, reduce_max, splat, where
 from pathsum.kernels.topk.cpu_keys import Order, key_type, order_of, to_keys
-from pathsum.kernels.topk.cpu_selection import SPARE, append, conclude, keep_best
+from pathsum.kernels.topk.cpu_selection import SPARE, append, keep_best
 from pathsum.kernels.topk.layout import RANKED
 
 _WHOLES = {size: np.dtype(f"i{size}") for size in (1, 2, 4, 8)}
@@ -36,11 +36,11 @@ def maxima_kernel(
         best, whole = splat(order[4], maxima), length - length % WIDTH
         for i in range(0, whole, WIDTH):
             prefetch(x, at + i + AHEAD)
-            best = maximum(to_keys(load_bits(x, at + i, WIDTH), order), best)
+            best = maximum(to_keys(load_ints(x, at + i, WIDTH), order), best)
         if whole < length:
-            tail = to_keys(load_bits(x, at + whole, length - whole), order)
-            best = where(lane_numbers() < length - whole, maximum(tail, best), best)
-        maxima[row, g] = max_of(best)
+            tail = to_keys(load_ints(x, at + whole, length - whole), order)
+            best = where(lane_ids() < length - whole, maximum(tail, best), best)
+        maxima[row, g] = reduce_max(best)
         row, g = (row, g + 1) if g + 1 < maxima.shape[1] else (row + 1, 0)
 
 
@@ -64,9 +64,9 @@ def select_kernel(
             for i in range(first, min(first + group, count), WIDTH):
                 some = min(count - i, WIDTH)
                 found = append(
-                    keys, places, found, to_keys(load_bits(x, row * stride + i, some), order), i, some, floor
+                    keys, places, found, to_keys(load_ints(x, row * stride + i, some), order), i, some, floor
                 )
-        conclude(keys, places, found, k, indices[row], unsorted[row])
+        write_selection(keys, places, found, k, indices[row], unsorted[row])
         for j in range(k):
             values[row, j] = x[row * stride + indices[row, j]]
 
@@ -88,17 +88,17 @@ def passes_kernel(
     keys, lowest = np.empty(count + WIDTH, like_keys.dtype), order[4]
     for row in range(begin, end):
         for i in range(0, count, WIDTH):
-            lanes = to_keys(load_bits(x, row * stride + i, min(count - i, WIDTH)), order)
-            store(keys, i, where(lane_numbers() < count - i, lanes, lowest))
+            lanes = to_keys(load_ints(x, row * stride + i, min(count - i, WIDTH)), order)
+            store(keys, i, where(lane_ids() < count - i, lanes, lowest))
         for j in range(indices.shape[1]):
             best, first = load(keys, 0), splat(0, keys)
             for i in range(WIDTH, count, WIDTH):
                 first, best = where(load(keys, i) > best, i, first), maximum(load(keys, i), best)
-            top = max_of(best)
-            start = -max_of(where(best == top, 0 - first, -count)) if count > WIDTH else 0
+            top = reduce_max(best)
+            start = -reduce_max(where(best == top, 0 - first, -count)) if count > WIDTH else 0
             lanes = load(keys, start)
-            lane = trailing_zeros(int64(bits_of(lanes == top)))
-            store(keys, start, where(lane_numbers() == lane, lowest, lanes))
+            lane = trailing_zeros(int64(movemask(lanes == top)))
+            store(keys, start, where(lane_ids() == lane, lowest, lanes))
             place = start + lane if top > lowest else _first_not_taken(indices, row, j)
             values[row, j], indices[row, j] = x[row * stride + place], place
 
@@ -114,14 +114,14 @@ def topk(x: Tensor, values: Tensor, indices: Tensor, largest: bool) -> Tensor | 
     key = key_type(x.dtype)
     if count <= SHORT and k <= MAX_PASSES:
         work = rows * k * (count // 4 + 32)
-        spread(passes_kernel, rows, work, memory, x.stride(0), count, order, np.empty(0, key), *results)
+        parallel_for(passes_kernel, rows, work, memory, x.stride(0), count, order, np.empty(0, key), *results)
         return None
     group = group_size(count, k)
     maxima = np.empty((rows, -(-count // group) if group else 0), key)
     unsorted = np.empty((rows, k if k > RANKED else 0), key)
     problem = memory, x.stride(0), count, group or count, order, maxima
     if group:
-        spread(maxima_kernel, maxima.size, rows * count // 4, *problem)
+        parallel_for(maxima_kernel, maxima.size, rows * count // 4, *problem)
     work = 2 * (maxima.size + rows * (k * group or count))
-    spread(select_kernel, rows, work, *problem, *results, unsorted)
+    parallel_for(select_kernel, rows, work, *problem, *results, unsorted)
     return torch.from_numpy(unsorted) if k > RANKED else None

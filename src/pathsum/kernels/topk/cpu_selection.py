@@ -11,13 +11,13 @@ from pathsum.kernels.common.cpu.memory import load, store
 from pathsum.kernels.common.cpu.simd import (
     WIDTH,
     Lanes,
-    bits_of,
-    lane_numbers,
-    max_of,
+    lane_ids,
     maximum,
     minimum,
+    movemask,
+    reduce_max,
+    reduce_sum,
     splat,
-    sum_of,
     where,
 )
 from pathsum.kernels.topk.layout import RANKED
@@ -38,14 +38,14 @@ def _threshold(keys: Array, count: int, k: int) -> tuple[int, int]:
     lows = highs = load(keys, 0)
     for i in range(WIDTH, count, WIDTH):
         lows, highs = minimum(load(keys, i), lows), maximum(load(keys, i), highs)
-    low, high, above = -1 - max_of(-1 - lows), max_of(highs) + 0, 0
+    low, high, above = -1 - reduce_max(-1 - lows), reduce_max(highs) + 0, 0
     _pad(keys, count, low)
     while low < high:
         middle = (low >> 1) + (high >> 1) + ((low | high) & 1)
         counts = splat(0, keys)
         for i in range(0, count, WIDTH):
             counts = where(load(keys, i) >= middle, counts + 1, counts)
-        found = sum_of(counts)
+        found = reduce_sum(counts)
         low, above = middle if found >= k else low, found if found < k else above
         high = high if found > k else middle - (found < k)
     return low, k - above
@@ -67,7 +67,7 @@ def keep_best(keys: Array, places: Array, count: int, k: int) -> int:
 @step
 def append(keys: Array, places: Array, count: int, lanes: Lanes, first: int, some: int, floor: int) -> int:
     """List those of a vector's first `some` keys that reach the floor; return the list's new length."""
-    wanted = int64(bits_of((lanes >= floor) & (lane_numbers() < some)))
+    wanted = int64(movemask((lanes >= floor) & (lane_ids() < some)))
     store(keys, count, lanes)
     at = count
     while wanted:
@@ -78,7 +78,7 @@ def append(keys: Array, places: Array, count: int, lanes: Lanes, first: int, som
 
 
 @step
-def conclude(keys: Array, places: Array, count: int, k: int, winners: Array, unsorted: Array) -> None:
+def write_selection(keys: Array, places: Array, count: int, k: int, winners: Array, unsorted: Array) -> None:
     """Give the winners' places: up to RANKED in order; more by position, with their keys in `unsorted`."""
     if k > RANKED or count > k + FEW:
         keep_best(keys, places, count, k)
@@ -90,7 +90,7 @@ def conclude(keys: Array, places: Array, count: int, k: int, winners: Array, uns
     for first in range(0, count, WIDTH):
         mine, rank = load(keys, first), splat(0, places)
         for j in range(count):
-            rank += where((mine < keys[j]) | ((mine == keys[j]) & (lane_numbers() > j - first)), splat(1, places), 0)
+            rank += where((mine < keys[j]) | ((mine == keys[j]) & (lane_ids() > j - first)), splat(1, places), 0)
         store(places, count + first, rank)
     for i in range(count):
         keys[places[count + i]] = places[i]

@@ -6,7 +6,7 @@ Every NaN has one key, the highest, and both zeros have the key 0. Flipping its 
 import triton
 import triton.language as tl
 
-from pathsum.kernels.common.gpu.rows import INF, block_of
+from pathsum.kernels.common.gpu.rows import INF, block_pointers
 
 
 @triton.jit
@@ -44,7 +44,7 @@ def slice_of_groups(
         starts = row + groups.to(tl.int64) * GROUP * stride
     else:
         starts, count = row + groups * GROUP, count // ALIGN * ALIGN
-    pointers, _ = block_of(starts, first, count, stride, WIDTH, ALIGN)
+    pointers, _ = block_pointers(starts, first, count, stride, WIDTH, ALIGN)
     return pointers, (groups * GROUP + first)[:, None] + tl.arange(0, WIDTH)[None, :] < count
 
 

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from pathsum.kernels.common.gpu.launch import Kernel
-from pathsum.kernels.common.gpu.rows import block_of
+from pathsum.kernels.common.gpu.rows import block_pointers
 from pathsum.kernels.topk.gpu_keys import best_keys, lowest, to_keys
 from pathsum.kernels.topk.gpu_selection import select
 
@@ -21,7 +21,7 @@ def short_kernel(
 ) -> None:  # fmt: skip
     """A program holds ROWS whole rows in registers, and takes the best of each k times."""
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
-    pointers, exists = block_of(x + row * stride, 0, count, 1, BLOCK, ALIGN)
+    pointers, exists = block_pointers(x + row * stride, 0, count, 1, BLOCK, ALIGN)
     keys = to_keys(tl.load(pointers, (row < rows)[:, None] & exists, 0)) ^ flip
     keys = tl.where(exists, keys, lowest(keys.dtype))
     columns = tl.broadcast_to(tl.where(exists, tl.arange(0, BLOCK)[None, :], NOWHERE), [ROWS, BLOCK])

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pathsum.kernels.common.cpu.launch import Array, array, on_huge_pages, spread, whole_numbers
+from pathsum.kernels.common.cpu.launch import Array, array, int64_array, parallel_for, use_huge_pages
 from pathsum.kernels.common.cpu.simd import WIDTH
 from pathsum.kernels.common.layout import TransducerState, negligible_occupancy
 from pathsum.kernels.packing.cpu import rows_of
@@ -29,14 +29,14 @@ def prepare(
     """Fill the state's sizes, and its scales with `share`."""
     _, max_frames, nodes, columns = logits.shape
     sizes_kernel(
-        *map(whole_numbers, (targets, frames, labels)), array(state.sizes), array(state.scales),
+        *map(int64_array, (targets, frames, labels)), array(state.sizes), array(state.scales),
         max_frames, nodes - 1, columns - len(model.durations), model.blank, len(model.big_blanks), share,
     )  # fmt: skip
 
 
 def _columns(logits: Tensor, targets: Tensor, model: Transducer) -> tuple[int, int, Array, Array, int, bool]:
     count = len(model.durations)
-    return logits.shape[3] - count, count, whole_numbers(targets), _table(model.steps), model.blank, model.softmax
+    return logits.shape[3] - count, count, int64_array(targets), _table(model.steps), model.blank, model.softmax
 
 
 def _rows(logits: Tensor, listed: Tensor | None) -> tuple[Array, tuple[int, ...]]:
@@ -55,9 +55,9 @@ def weigh(
     logits: Tensor, targets: Tensor, state: TransducerState, model: Transducer, listed: Tensor | None = None
 ) -> None:
     """Fill a prepared state's norms, and its arcs with weights: all of them, or those of the `listed` nodes."""
-    spread(
+    parallel_for(
         weights_kernel, *_work(logits, listed), *_rows(logits, listed),
-        *_columns(logits, targets, model), model.sigma, model.delay_penalty, *map(array, map(on_huge_pages, state)),
+        *_columns(logits, targets, model), model.sigma, model.delay_penalty, *map(array, map(use_huge_pages, state)),
     )  # fmt: skip
 
 
@@ -67,7 +67,7 @@ def sum_paths(
     """Each utterance's loss times its scale and `factor`. With `keep`, the arcs become occupancies."""
     sizes, scales, _, arcs = map(array, state)
     losses = torch.empty_like(state.scales)
-    spread(
+    parallel_for(
         sum_kernel,
         len(arcs),
         4 * arcs.size,
@@ -87,7 +87,7 @@ def best_path(state: TransducerState, steps: tuple[Step, ...], width: int) -> Te
     """For RNN-T's float64 weights: B×width, the frame of each label on the best path, or −1."""
     sizes, scales, _, arcs = map(array, state)
     emitted = state.sizes.new_full((len(arcs), width), -1, dtype=torch.int64)
-    spread(best_kernel, len(arcs), 2 * arcs.size, arcs, _table(steps), sizes, scales, array(emitted))
+    parallel_for(best_kernel, len(arcs), 2 * arcs.size, arcs, _table(steps), sizes, scales, array(emitted))
     return emitted
 
 
@@ -101,9 +101,9 @@ def gradient(
         gradient(packed, packed, incoming, targets, state, model, listed)
         result.copy_(packed)
         return
-    spread(
+    parallel_for(
         gradient_kernel, *_work(logits, listed),
-        *_rows(logits, listed), *_rows(result if result is logits else on_huge_pages(result), listed),
+        *_rows(logits, listed), *_rows(result if result is logits else use_huge_pages(result), listed),
         *_columns(logits, targets, model), model.fastemit, model.clamp, negligible_occupancy(logits),
         array(incoming.contiguous()), *map(array, state),
     )  # fmt: skip

@@ -10,7 +10,7 @@ from pathsum.kernels.common.cpu import scaled
 from pathsum.kernels.common.cpu.launch import Array, kernel, step
 from pathsum.kernels.common.cpu.memory import load, store
 from pathsum.kernels.common.cpu.scaled import ZERO, Scaled
-from pathsum.kernels.common.cpu.simd import WIDTH, Lanes, lane_numbers, maximum, splat, where
+from pathsum.kernels.common.cpu.simd import WIDTH, Lanes, lane_ids, maximum, splat, where
 
 PAIR = 2 * WIDTH
 """The floats of one `scaled` vector."""
@@ -24,7 +24,7 @@ def _clear(rows: Array) -> None:
 
 @step
 def _live(row: int, cell: int, frames: int, labels: int) -> Lanes:
-    lane = lane_numbers()
+    lane = lane_ids()
     return (lane <= min(row, labels - cell * WIDTH)) & (lane > row - frames)
 
 
@@ -74,7 +74,7 @@ def _backward(
         _clear(beta)
         for row in range(frames + WIDTH - 1, -1, -1):
             alpha, live = scaled.load(alphas[cell], row * PAIR), _live(row, cell, frames, labels)
-            is_end = lane_numbers() == (labels % WIDTH if cell == last and row == frames + labels % WIDTH else -1)
+            is_end = lane_ids() == (labels % WIDTH if cell == last and row == frames + labels % WIDTH else -1)
             value = splat(1.0, beta), where(is_end, 0.0, splat(ZERO, beta))
             for k in range(len(table)):
                 landing = row + table[k, 0]
@@ -106,7 +106,7 @@ def sum_kernel(
         frames, labels = sizes[b, 0] + 0, sizes[b, 1] + 0  # Widened to int64.
         scratch = np.empty((labels // WIDTH + 3, _scratch_length(table, frames)), arcs.dtype)
         mantissa, exponent = _forward(arcs[b], table, frames, labels, scratch[2:], scratch[:2], False)
-        loss, scales[b] = scaled.conclude(mantissa, exponent, scales[b], zero_infinity)
+        loss, scales[b] = scaled.finalize_loss(mantissa, exponent, scales[b], zero_infinity)
         losses[b] = loss * factor
         if keep and scales[b] > 0:
             inverse_total = splat(1 / mantissa, arcs), splat(-exponent, arcs)

@@ -6,7 +6,7 @@
 import numpy as np
 
 from pathsum.kernels.common.cpu.launch import Array, kernel, step
-from pathsum.kernels.common.cpu.memory import load, load_one, load_some, store, store_some
+from pathsum.kernels.common.cpu.memory import load, load_masked, load_scalar, store, store_masked
 from pathsum.kernels.common.cpu.powers import exp2
 from pathsum.kernels.common.cpu.rows import INF, LOG2_E, NAN, fill, log2_softmax, normalisers
 from pathsum.kernels.common.cpu.scaled import ZERO
@@ -65,9 +65,9 @@ def weights_kernel(
             for k in range(len(table)):
                 is_label, weight = table[k, 1], ZERO
                 if t + table[k, 0] < frames + (u == labels and not is_label) and u + is_label <= labels:
-                    score = load_one(logits, at + (targets[b, u] if is_label else blank - table[k, 2])) - peak
+                    score = load_scalar(logits, at + (targets[b, u] if is_label else blank - table[k, 2])) - peak
                     if durations:
-                        score += load_one(logits, at + vocabulary + table[k, 3]) - length_peak
+                        score += load_scalar(logits, at + vocabulary + table[k, 3]) - length_peak
                     weight = (score - sigma + is_label * delay) * LOG2_E - log_total - length_total
                     # Rounded weights add up exactly in the float64 arcs of a best path, so ties stay ties.
                     weight = norms.dtype.type(weight)
@@ -93,8 +93,8 @@ def _write_row(
         x = load(logits, at + i) if total else nothing
         store(out, place + i, _difference(x, load(mass, first + i), norm, total, bound) * factor)
     if whole < count:
-        x = load_some(logits, at + whole, count - whole if total else 0, -INF)
-        store_some(
+        x = load_masked(logits, at + whole, count - whole if total else 0, -INF)
+        store_masked(
             out, place + whole, count - whole, _difference(x, load(mass, first + whole), norm, total, bound) * factor
         )
 

@@ -152,7 +152,7 @@ def recursion_kernel(
         tl.debug_barrier()
     if backward == 0:
         total = scaled.load(nodes + place_of(frames, labels, max_frames, 2), SKEW, True)
-        scaled.conclude(total, False, factor, zero_infinity, losses + b, scales + b, totals + 2 * b)
+        scaled.finalize_loss(total, False, factor, zero_infinity, losses + b, scales + b, totals + 2 * b)
 
 
 @triton.jit

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from pathsum.kernels.common.gpu.launch import Kernel
-from pathsum.kernels.common.gpu.rows import INF, LOG2_E, block_of, log2_softmax, normalisers, real
+from pathsum.kernels.common.gpu.rows import INF, LOG2_E, block_pointers, log2_softmax, normalisers, real
 from pathsum.kernels.common.gpu.scaled import ZERO
 from pathsum.kernels.common.gpu.targets import inspect_utterance
 from pathsum.kernels.transducer.gpu_lattice import SKEW, place_of
@@ -167,10 +167,10 @@ def gradient_kernel(
             if TABLE[k][2] > 0:
                 value = tl.where(column == blank - TABLE[k][2], -tl.where(read, occupancies[k], 0.0)[:, None], value)
         if SOFTMAX:
-            pointers, exists = block_of(starts, start, vocabulary, stride_v, BLOCK, ALIGN)
+            pointers, exists = block_pointers(starts, start, vocabulary, stride_v, BLOCK, ALIGN)
             x = tl.load(pointers, read[:, None] & exists, -INF)
             value += tl.exp2(log2_softmax(x, peak, log_total)) * (in_all + boost)[:, None]
-        pointers, exists = block_of(outs, start, vocabulary, out_v, BLOCK, ALIGN)
+        pointers, exists = block_pointers(outs, start, vocabulary, out_v, BLOCK, ALIGN)
         if BLOCK * ROWS < 1024:  # Threads may share elements of a small tile.
             tl.debug_barrier()
         tl.store(pointers, tl.minimum(tl.maximum(value, -bound), bound) * factor, (slot < count)[:, None] & exists)
@@ -178,7 +178,7 @@ def gradient_kernel(
         WIDE: tl.constexpr = triton.next_power_of_2(DURATIONS)
         lengths = starts + vocabulary.to(tl.int64) * stride_v
         peak, log_total = normalisers(lengths, read, DURATIONS, stride_v, REAL, WIDE, 0)
-        pointers, exists = block_of(lengths, 0, DURATIONS, stride_v, WIDE, 0)
+        pointers, exists = block_pointers(lengths, 0, DURATIONS, stride_v, WIDE, 0)
         spent = (
             tl.exp2(log2_softmax(tl.load(pointers, read[:, None] & exists, -INF), peak, log_total)) * in_all[:, None]
         )
@@ -186,6 +186,6 @@ def gradient_kernel(
             spent -= tl.where(
                 read[:, None] & (tl.arange(0, WIDE) == TABLE[k][3])[None, :], occupancies[k][:, None], 0.0
             )
-        pointers, exists = block_of(outs + vocabulary.to(tl.int64) * out_v, 0, DURATIONS, out_v, WIDE, 0)
+        pointers, exists = block_pointers(outs + vocabulary.to(tl.int64) * out_v, 0, DURATIONS, out_v, WIDE, 0)
         tl.debug_barrier()
         tl.store(pointers, spent * factor, (slot < count)[:, None] & exists)

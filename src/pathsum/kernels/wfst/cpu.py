@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from pathsum.kernels.common.cpu.launch import Array, array, kernel, on_huge_pages, spread, step
+from pathsum.kernels.common.cpu.launch import Array, array, kernel, parallel_for, step, use_huge_pages
 from pathsum.kernels.common.cpu.memory import rows_at
 from pathsum.kernels.packing.cpu import rows_of
 from pathsum.kernels.wfst import cpu_frame as frames
@@ -121,7 +121,7 @@ def _records(streams: Tensor) -> Array:
 
 def buffer(like: Tensor, *shape: int) -> Tensor:
     """For a history or for links."""
-    return on_huge_pages(like.new_empty(shape))
+    return use_huge_pages(like.new_empty(shape))
 
 
 def advance(streams: Tensor, tables: Tables, scores: Tensor, room: int, arcs_a_frame: float) -> None:
@@ -132,7 +132,7 @@ def advance(streams: Tensor, tables: Tables, scores: Tensor, room: int, arcs_a_f
     def some(begin: int, end: int) -> None:
         _advance_streams(begin, end, records, bounds, arcs, columns, flat, *strides, _scratch(room))
 
-    spread(some, len(records), int(10 * max(arcs_a_frame, 100) * (records["end"] - records["frame"]).sum()))
+    parallel_for(some, len(records), int(10 * max(arcs_a_frame, 100) * (records["end"] - records["frame"]).sum()))
 
 
 def settle(streams: Tensor, tables: Tables, paths: Tensor) -> None:
@@ -142,7 +142,7 @@ def settle(streams: Tensor, tables: Tables, paths: Tensor) -> None:
     """
     records = _records(streams)
     work = int(4 * records["nodes"].sum())
-    spread(settle_streams, len(records), work, records, array(tables.arcs), array(tables.finals), array(paths))
+    parallel_for(settle_streams, len(records), work, records, array(tables.arcs), array(tables.finals), array(paths))
 
 
 def prune_links(streams: Tensor, tables: Tables, room: int, arcs_a_frame: float) -> None:
@@ -152,4 +152,4 @@ def prune_links(streams: Tensor, tables: Tables, room: int, arcs_a_frame: float)
     def some(begin: int, end: int) -> None:
         prune_streams(begin, end, records, finals, np.empty((2, room), np.float32), np.empty((2, room), np.int32))
 
-    spread(some, len(records), int(4 * records["link_count"].sum()))
+    parallel_for(some, len(records), int(4 * records["link_count"].sum()))

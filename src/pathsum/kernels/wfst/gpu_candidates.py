@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from pathsum.kernels.common.gpu.rows import INF
-from pathsum.kernels.common.gpu.scans import earlier_and_total
+from pathsum.kernels.common.gpu.scans import exclusive_scan
 from pathsum.kernels.wfst import layout
 from pathsum.kernels.wfst.gpu_places import (
     ARCS,
@@ -137,7 +137,7 @@ def _expand(
         best = tl.minimum(best, tl.min(cost))
         limit = tl.where(best + width < limit, best + width, limit)
         passes = (cost <= limit).to(tl.int32)
-        earlier, passed = earlier_and_total(passes)
+        earlier, passed = exclusive_scan(passes)
         place = made + earlier
         fits = (passes != 0) & (place < room)
         tl.store(work + room * COSTS + place, as_bits(cost), fits)
@@ -185,7 +185,7 @@ def _merge(
             tl.atomic_min(bests_of(work, room) + holder, packed(cost, i), holder != i, sem="relaxed", scope="cta")
             tl.store(work + room * HOLDERS + i, holder, live)
             if count > LANES:
-                earlier, missed = earlier_and_total(seeking.to(tl.int32))
+                earlier, missed = exclusive_scan(seeking.to(tl.int32))
                 tl.store(listed + left + earlier, i, seeking)
                 left += missed
         tl.debug_barrier()
@@ -206,9 +206,9 @@ def _list_epsilons(
         live = (i < made) & (cost <= limit)
         first, end = tl.load(bounds + 2 * state + 1, live, 0), tl.load(bounds + 2 * state + 2, live, 0)
         live = (winner_of(work, room, i, first < end) == i) & (first < end)
-        place, listed = earlier_and_total(live.to(tl.int32))
+        place, listed = exclusive_scan(live.to(tl.int32))
         if listed > 0:
-            offset, degrees = earlier_and_total(tl.where(live, end - first, 0))
+            offset, degrees = exclusive_scan(tl.where(live, end - first, 0))
             enlist(work, room, entries + place, total + offset, first, cost, i, live)
             entries, total = entries + listed, total + degrees
     return entries, total

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from pathsum.kernels.common.gpu.rows import INF
-from pathsum.kernels.common.gpu.scans import earlier_and_total
+from pathsum.kernels.common.gpu.scans import exclusive_scan
 from pathsum.kernels.wfst import layout
 from pathsum.kernels.wfst.gpu_candidates import enlist, winner_of
 from pathsum.kernels.wfst.gpu_places import (
@@ -118,8 +118,8 @@ def keep(
         is_token = survives | (split < tl.load(bounds + 2 * state + 2, has_won, 0))
         repeats = tl.load(row_of(history, parent) + 1, parent >= 0, -1) == arc
         is_new = is_token & (tl.load(row_of(arcs, arc) + WORD, repeats, 1) != 0)
-        earlier, sums = earlier_and_total(is_new.to(tl.int32) << COUNT_BITS | is_token.to(tl.int32))
-        offset, degrees = earlier_and_total(tl.where(survives, split - first, 0))
+        earlier, sums = exclusive_scan(is_new.to(tl.int32) << COUNT_BITS | is_token.to(tl.int32))
+        offset, degrees = exclusive_scan(tl.where(survives, split - first, 0))
         token, node = tokens + (earlier & COUNT), tl.where(is_new, nodes + (earlier >> COUNT_BITS), parent)
         tl.store(
             row_of(history, node).to(tl.pointer_type(tl.int64)),

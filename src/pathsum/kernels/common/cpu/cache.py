@@ -20,8 +20,14 @@ from numba.core import caching, compiler, serialize
 from numba.core.runtime import rtsys
 
 _KERNELS = Path(__file__).parents[2]
-_SOURCES = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(_KERNELS.rglob("*.py"))))
-_MAKERS = _SOURCES.hexdigest(), numba.__version__, llvmlite.__version__, sys.version_info[:2]
+SOURCES = sorted(
+    path
+    for path in _KERNELS.rglob("*.py")
+    if not any(part.startswith("gpu") for part in path.relative_to(_KERNELS).parts)
+)
+"""Every file whose functions or constants can be compiled into a CPU kernel. A change to one compiles all anew."""
+_SOURCES_DIGEST = hashlib.sha256(b"".join(path.read_bytes() for path in SOURCES)).hexdigest()
+_VERSIONS = _SOURCES_DIGEST, numba.__version__, llvmlite.__version__, sys.version_info[:2]
 _DIGEST_BYTES = 32
 
 
@@ -56,7 +62,7 @@ class DiskCache(caching.NullCache):
         self.source = hashlib.sha256(Path(function.__code__.co_filename).read_bytes()).hexdigest()
 
     def _paths(self, signature: Any, codegen: Any) -> list[Path]:
-        key = _MAKERS, self.source, codegen.magic_tuple(), numba.config.BOUNDSCHECK, [str(kind) for kind in signature]
+        key = _VERSIONS, self.source, codegen.magic_tuple(), numba.config.BOUNDSCHECK, [str(kind) for kind in signature]
         name = f"{self.name}-{hashlib.sha256(repr(key).encode()).hexdigest()[:24]}.kernel"
         return [folder / name for folder in folders()]
 

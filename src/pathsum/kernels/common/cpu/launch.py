@@ -50,7 +50,7 @@ def array(tensor: Tensor) -> Array:
     return tensor.numpy(force=True) if storage is None else tensor.detach().view(storage).numpy()
 
 
-def whole_numbers(tensor: Tensor) -> Array:
+def int64_array(tensor: Tensor) -> Array:
     """Targets and lengths as int64, so that their type compiles nothing."""
     return tensor.numpy().astype(np.int64, copy=False)
 
@@ -63,7 +63,7 @@ def flat(tensor: Tensor) -> Array:
     return array(tensor.as_strided((extent,), (1,)))
 
 
-def on_huge_pages(fresh: Tensor) -> Tensor:
+def use_huge_pages(fresh: Tensor) -> Tensor:
     """Ask Linux for 2 MB pages behind a large new tensor: faults on small ones cost more than filling them."""
     if _LIBC is not None and fresh.nbytes >= 4 * _HUGE_PAGE:
         skipped = -fresh.data_ptr() % _HUGE_PAGE
@@ -85,7 +85,7 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_new_pool)
 
 
-def spread(function: Callable[..., None], count: int, work: int, *arguments: Any) -> None:
+def parallel_for(function: Callable[..., None], count: int, work: int, *arguments: Any) -> None:
     """Call `function(begin, end, *arguments)` over range(count) on up to torch's number of threads.
 
     `work` is about how many elements the whole range touches. Numba's own `parallel=True` is not

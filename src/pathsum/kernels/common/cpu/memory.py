@@ -103,7 +103,7 @@ def load(_: Any, array: Any, at: Any) -> Any:
 
 
 @intrinsic
-def load_some(_: Any, array: Any, at: Any, count: Any, fill: Any) -> Any:
+def load_masked(_: Any, array: Any, at: Any, count: Any, fill: Any) -> Any:
     """Read the first `count` lanes, and no memory past them; the others hold `fill`."""
     vector = _vector_of(array)
 
@@ -118,7 +118,7 @@ def load_some(_: Any, array: Any, at: Any, count: Any, fill: Any) -> Any:
 
 
 @intrinsic
-def load_bits(_: Any, array: Any, at: Any, count: Any) -> Any:
+def load_ints(_: Any, array: Any, at: Any, count: Any) -> Any:
     """Read `count` whole numbers, at most WIDTH, into lanes of 32 bits or more. Here int16 means int16."""
     width = max(array.dtype.bitwidth, 32)
 
@@ -138,7 +138,7 @@ def load_bits(_: Any, array: Any, at: Any, count: Any) -> Any:
 
 
 @intrinsic
-def load_one(_: Any, array: Any, at: Any) -> Any:
+def load_scalar(_: Any, array: Any, at: Any) -> Any:
     """One element, as a scalar."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
@@ -177,7 +177,7 @@ def store(_: Any, array: Any, at: Any, vector: Any) -> Any:
 
 
 @intrinsic
-def store_some(_: Any, array: Any, at: Any, count: Any, vector: Any) -> Any:
+def store_masked(_: Any, array: Any, at: Any, count: Any, vector: Any) -> Any:
     """Write the first `count` lanes."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:

@@ -54,13 +54,13 @@ def nearest(_: Any, x: Any) -> Any:
 
 
 @intrinsic
-def exp2_near_one(_: Any, x: Any) -> Any:
+def exp2_fraction(_: Any, x: Any) -> Any:
     """2**x for x within ½ of 0."""
     return lanewise(_near_one, x)
 
 
 @intrinsic
-def exp2_whole(_: Any, x: Any) -> Any:
+def exp2_int(_: Any, x: Any) -> Any:
     """2**x for whole x below the type's largest exponent; 0 where that would be subnormal."""
     return lanewise(lambda builder, x: _whole_power(builder, _lowest(builder, x)), x)
 

@@ -8,7 +8,7 @@ import math
 
 from pathsum.kernels.common.cpu import memory
 from pathsum.kernels.common.cpu.launch import Array, step
-from pathsum.kernels.common.cpu.powers import exp2_near_one, exp2_whole, exponent_of, nearest
+from pathsum.kernels.common.cpu.powers import exp2_fraction, exp2_int, exponent_of, nearest
 from pathsum.kernels.common.cpu.rows import INF, LN_2, NAN
 from pathsum.kernels.common.cpu.simd import WIDTH, Lanes, fma, maximum, minimum, shift_down, shift_up, splat, where
 from pathsum.kernels.transducer.layout import NO_ARC
@@ -27,7 +27,7 @@ def zero(like: Array) -> Scaled:
 def from_log2(weight: Lanes) -> Scaled:
     """Split 2**weight, for a weight of at least ZERO. NaN and +inf give a NaN mantissa."""
     exponent = nearest(weight)
-    return exp2_near_one(weight - exponent), exponent
+    return exp2_fraction(weight - exponent), exponent
 
 
 @step
@@ -35,7 +35,7 @@ def add(a: Scaled, b: Scaled) -> Scaled:
     first = a[1] > b[1]
     high = maximum(a[1], b[1])
     # A term 2**-100 of the other changes nothing, and the bound keeps slow subnormals away.
-    shrink = exp2_whole(maximum(minimum(a[1], b[1]) - high, -100.0))
+    shrink = exp2_int(maximum(minimum(a[1], b[1]) - high, -100.0))
     return fma(where(first, b[0], a[0]), shrink, where(first, a[0], b[0])), high
 
 
@@ -44,7 +44,7 @@ def multiply(a: Scaled, b: Scaled) -> Scaled:
     """The product, with its mantissa brought into [1, 2). NaN stays NaN."""
     product = a[0] * b[0]
     excess = exponent_of(product)
-    return product * exp2_whole(0.0 - excess), maximum(a[1] + b[1] + excess, ZERO)
+    return product * exp2_int(0.0 - excess), maximum(a[1] + b[1] + excess, ZERO)
 
 
 @step
@@ -65,7 +65,7 @@ def upper_neighbours(current: Scaled, following: Scaled) -> Scaled:
 @step
 def share(a: Scaled, b: Scaled, inverse_total: Scaled) -> Lanes:
     """a·b / total as a plain float: an occupancy. It stays at most 1 when exponents are rounded."""
-    power = exp2_whole(minimum(a[1] + b[1] + inverse_total[1], 16.0))
+    power = exp2_int(minimum(a[1] + b[1] + inverse_total[1], 16.0))
     return minimum(a[0] * b[0] * inverse_total[0] * power, 1.0)
 
 
@@ -81,7 +81,7 @@ def store(array: Array, at: int, a: Scaled) -> None:
 
 
 @step
-def conclude(mantissa: float, exponent: float, scale: float, zero_infinity: bool) -> tuple[float, float]:
+def finalize_loss(mantissa: float, exponent: float, scale: float, zero_infinity: bool) -> tuple[float, float]:
     """From an utterance's total, its scaled loss and its new scale: 0 if it has no path."""
     if math.isnan(mantissa * scale):
         return NAN, NAN

@@ -15,7 +15,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 WIDTH = 16
-EVERY_LANE = 2**WIDTH - 1
+ALL_LANES = 2**WIDTH - 1
 I32 = ir.IntType(32)
 
 Lanes = Any
@@ -153,7 +153,7 @@ def splat(_: Any, value: Any, like: Any) -> Any:
 
 
 @intrinsic
-def lane_numbers(_: Any) -> Any:
+def lane_ids(_: Any) -> Any:
     """0, 1, 2, … as int32."""
     return Vector(types.int32)(), lambda *_: ir.Constant(ir.VectorType(I32, WIDTH), list(range(WIDTH)))
 
@@ -195,17 +195,17 @@ def _reduction(combine: Callable[..., Any], vector: Any) -> Any:
 
 
 @intrinsic
-def sum_of(_: Any, vector: Any) -> Any:
+def reduce_sum(_: Any, vector: Any) -> Any:
     return _reduction(_arithmetic("add"), vector)
 
 
 @intrinsic
-def max_of(_: Any, vector: Any) -> Any:
+def reduce_max(_: Any, vector: Any) -> Any:
     return _reduction(larger, vector)
 
 
 @intrinsic
-def bits_of(_: Any, mask: Any) -> Any:
+def movemask(_: Any, mask: Any) -> Any:
     """A mask as a number: lane i is bit i."""
     return types.uint16(mask), lambda _, builder, __, values: builder.bitcast(values[0], ir.IntType(WIDTH))
 

@@ -20,7 +20,7 @@ def real(number: tl.tensor, REAL: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def block_of(
+def block_pointers(
     starts: tl.tensor, first: tl.tensor, count: tl.tensor, stride: tl.tensor,
     BLOCK: tl.constexpr, ALIGN: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
@@ -36,7 +36,7 @@ def block_of(
 
 
 @triton.jit
-def shifted_sum(
+def max_and_sum_exp(
     starts: tl.tensor, live: tl.tensor, count: tl.tensor, stride: tl.tensor,
     REAL: tl.constexpr, BLOCK: tl.constexpr, ALIGN: tl.constexpr, SLICES: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
@@ -49,7 +49,7 @@ def shifted_sum(
     for first in range(0, count, BLOCK * SLICES):
         slices: "tuple[tl.tensor, ...]" = ()
         for i in tl.static_range(SLICES):
-            pointers, exists = block_of(starts, first + i * BLOCK, count, stride, BLOCK, ALIGN)
+            pointers, exists = block_pointers(starts, first + i * BLOCK, count, stride, BLOCK, ALIGN)
             slices = slices + (tl.load(pointers, live[:, None] & exists, -INF).to(REAL),)
         tops = slices[0]
         for i in tl.static_range(1, SLICES):
@@ -74,7 +74,7 @@ def normalisers(
     The two stay apart so that a large maximum costs no digits. A row of −inf gives (0, 0), which
     leaves its scores at −inf. NaN or +inf anywhere in a row makes the second value NaN.
     """
-    peak, total = shifted_sum(starts, live, count, stride, REAL, BLOCK, ALIGN, 1)
+    peak, total = max_and_sum_exp(starts, live, count, stride, REAL, BLOCK, ALIGN, 1)
     return peak, tl.where(total < INF, tl.log2(tl.where(total == 0, 1.0, total)), float("nan"))
 
 

@@ -91,7 +91,7 @@ def store(pointers: tl.tensor, apart: tl.tensor, a: "Scaled", mask: tl.tensor) -
 
 
 @triton.jit
-def conclude(
+def finalize_loss(
     total: "Scaled", poisoned: tl.tensor, factor: tl.tensor, zero_infinity: tl.tensor,
     loss: tl.tensor, scale: tl.tensor, inverse_total: tl.tensor,
 ) -> None:  # fmt: skip

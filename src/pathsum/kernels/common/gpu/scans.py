@@ -8,7 +8,7 @@ TWO_LEVEL = tl.constexpr(512)
 
 
 @triton.jit
-def earlier_and_total(counts: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def exclusive_scan(counts: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """Of int32 lanes: the sum of those before each, and the sum of all.
 
     In Triton's own scan every thread adds up the totals of all warps. Here a warp shares that work.
