@@ -28,7 +28,7 @@ from pathsum.kernels.common.cpu.simd import (
 )
 from pathsum.kernels.topk.cpu import group_size
 from pathsum.kernels.topk.cpu_keys import Order, key_type, order_of, to_keys
-from pathsum.kernels.topk.cpu_selection import SPARE, append, keep_best
+from pathsum.kernels.topk.cpu_selection import SPARE, append, keep_best, write_selection
 from pathsum.kernels.topk.layout import RANKED, Successors
 
 Strides = tuple[int, int, int]

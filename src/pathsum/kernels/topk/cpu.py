@@ -12,7 +12,7 @@ from pathsum.kernels.common.cpu.launch import Array, array, flat, kernel, parall
 from pathsum.kernels.common.cpu.memory import AHEAD, load, load_ints, prefetch, store
 from pathsum.kernels.common.cpu.simd import WIDTH, lane_ids, maximum, movemask, reduce_max, splat, where
 from pathsum.kernels.topk.cpu_keys import Order, key_type, order_of, to_keys
-from pathsum.kernels.topk.cpu_selection import SPARE, append, keep_best
+from pathsum.kernels.topk.cpu_selection import SPARE, append, keep_best, write_selection
 from pathsum.kernels.topk.layout import RANKED
 
 _WHOLES = {size: np.dtype(f"i{size}") for size in (1, 2, 4, 8)}
