@@ -54,11 +54,11 @@ def read(path: Path, encoding: str | None = None) -> dict[int, str]:
         return table
 
 
-def as_table(name: str, symbols: Any) -> dict[int, str] | None:
+def as_table(name: str, symbols: Any, encoding: str | None = None) -> dict[int, str] | None:
     if symbols is None:
         return None
     if isinstance(symbols, str | os.PathLike):
-        return read(Path(symbols))
+        return read(Path(symbols), encoding)
     pairs = symbols.items() if isinstance(symbols, Mapping) else enumerate(symbols)
     table = {as_int(f"an id in {name}", key): symbol for key, symbol in pairs}
     for key, symbol in table.items():

@@ -60,7 +60,7 @@ class Decoder:
         beam: float = 17.0,
         max_active: int = 10000,
         min_active: int = 20,
-        acoustic_scale: float = 1.0,
+        acoustic_scale: float | None = None,
         word_penalty: float = 0.0,
         lattice_beam: float | None = None,
         skip_blanks_above: float = 1.0,
@@ -73,6 +73,7 @@ class Decoder:
         record["beam"] = _beam("beam", beam)
         record["max_active"] = min(checks.int_in_range("max_active", max_active, 1), 2**30)
         record["min_active"] = min(checks.int_in_range("min_active", min_active, 0), record["max_active"].item())
+        acoustic_scale = graph.acoustic_scale if acoustic_scale is None else acoustic_scale
         record["scale"] = _amount("acoustic_scale", acoustic_scale, 1 / _LARGEST)
         record["penalty"] = word_penalty = _amount("word_penalty", word_penalty, -_LARGEST)
         if _amount("skip_blanks_above", skip_blanks_above, 0.5, 1) < 1:
@@ -84,6 +85,10 @@ class Decoder:
         record["lattice_beam"] = (
             -1 if self._lattice_beam is None else min(self._lattice_beam + _LATTICE_MARGIN, _LARGEST)
         )
+
+    @property
+    def graph(self) -> Graph:
+        return self._graph
 
     def decode(
         self,

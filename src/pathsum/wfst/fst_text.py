@@ -108,10 +108,11 @@ def _any_block(first: int, block: bytes, inputs: _Labels, outputs: _Labels) -> t
     return sources, destinations, np.where(weights > 3e38, np.inf, weights), is_arc, lines
 
 
-def read(file: Any, tokens: Mapping[int, str] | None, words: Mapping[int, str] | None) -> Fst:
+def read(file: Any, tokens: Mapping[int, str] | None, words: Mapping[int, str] | None, encoding: str | None) -> Fst:
     inputs, outputs = _Labels("tokens", tokens), _Labels("words", words)
     pieces = [
-        _plain_block(*block, inputs, outputs) or _any_block(*block, inputs, outputs) for block in text_blocks(file)
+        _plain_block(*block, inputs, outputs) or _any_block(*block, inputs, outputs)
+        for block in text_blocks(file, encoding)
     ]
     if not any(len(piece[0]) for piece in pieces):
         raise ValueError("is empty")

@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike
 from pathsum._core import checks, reading
 from pathsum.kernels.wfst.layout import LABEL, WORD, Tables
 from pathsum.text.symbols import Symbols, as_table
-from pathsum.text.vocabulary import folded
+from pathsum.text.vocabulary import Vocabulary, folded
 from pathsum.wfst import fst_text, openfst, saved
 from pathsum.wfst.alphabet import Alphabet, as_indices
 from pathsum.wfst.arcs import MAX_LABELS, MAX_STATES, Array, Fst, Layout, rows
@@ -51,9 +51,11 @@ class Graph:
         blank: the blank's column. Word times leave it out, and blank skipping needs it.
         separator: the column of the token between words.
         word_starts: the columns of the tokens that begin a word, for models without a separator.
+        acoustic_scale: the weight of the scores against the graph's, which a `Decoder` takes by default.
     """
 
-    def __init__(self, layout: Layout, alphabet: Alphabet, words: dict[int, str] | None) -> None:
+    def __init__(self, layout: Layout, alphabet: Alphabet, words: dict[int, str] | None, acoustic_scale: float) -> None:
+        self.acoustic_scale = acoustic_scale
         _check_named(layout.arcs, words)
         self._layout, self._alphabet, self._words = layout, alphabet, words
         self._folded: dict[str, list[int]] | None = None
@@ -61,9 +63,14 @@ class Graph:
         self._tables = self._tables_on(torch.device("cpu"))
 
     @staticmethod
-    def _of(fst: Fst, *options: Any) -> "Graph":
+    def _of(fst: Fst, scale: float | None, *options: Any) -> "Graph":
         layout = Layout.of(fst)
-        return Graph(layout, Alphabet.of(int(layout.arcs[:, LABEL].max()), *options), fst.words)
+        return Graph(
+            layout,
+            Alphabet.of(int(layout.arcs[:, LABEL].max()), *options),
+            fst.words,
+            1.0 if scale is None else checks.as_float("acoustic_scale", scale),
+        )
 
     @staticmethod
     def read(
@@ -75,6 +82,8 @@ class Graph:
         blank: int | None = None,
         separator: int | None = None,
         word_starts: Iterable[int] = (),
+        acoustic_scale: float | None = None,
+        encoding: str | None = None,
     ) -> "Graph":
         """Read a file that `save` wrote, or OpenFst's binary or text form. It may be packed by gzip or xz.
 
@@ -83,20 +92,25 @@ class Graph:
         Raises:
             ValueError: for a file that is damaged or of another kind, or a graph with a negative epsilon cycle.
         """
-        names, inputs, word_starts = as_table("words", words), as_table("tokens", tokens), list(word_starts)
+        names, inputs = as_table("words", words, encoding), as_table("tokens", tokens, encoding)
+        word_starts = list(word_starts)
         with reading.open_compressed(Path(path)) as file:
             head = file.peek(len(saved.MAGIC))
             if head.startswith(saved.MAGIC):
-                if word_starts or any(option is not None for option in (words, tokens, columns, blank, separator)):
+                if word_starts or any(
+                    option is not None for option in (words, tokens, columns, blank, separator, acoustic_scale)
+                ):
                     raise ValueError("is a saved graph, which holds its own words and options: give none")
                 return Graph(*saved.read(file, isinstance(file, io.BufferedReader) and file.seekable()))
             if head.startswith(openfst.MAGIC):
                 fst = openfst.read(file)
             elif head.lstrip(b"\xef\xbb\xbf\xff\xfe\0 \t\r\n")[:1] in b"0123456789":
-                fst = fst_text.read(file, inputs, names)
+                fst = fst_text.read(file, inputs, names, encoding)
             else:
                 raise ValueError("is not a graph: neither pathsum's own file, nor OpenFst's binary or text form")
-            return Graph._of(fst._replace(words=names or fst.words), columns, blank, separator, word_starts)
+            return Graph._of(
+                fst._replace(words=names or fst.words), acoustic_scale, columns, blank, separator, word_starts
+            )
 
     @staticmethod
     def from_arcs(
@@ -113,6 +127,7 @@ class Graph:
         blank: int | None = None,
         separator: int | None = None,
         word_starts: Iterable[int] = (),
+        acoustic_scale: float | None = None,
     ) -> "Graph":
         """Make a graph from five lists, arrays or tensors that have an entry for each arc, in any order.
 
@@ -142,7 +157,7 @@ class Graph:
             dense[ends] = _weights("the weights of finals", list(finals.values()))
         assert dense is not None
         fst = Fst(origins, rows(*fields), dense, start, as_table("words", words))
-        return Graph._of(fst, columns, blank, separator, word_starts)
+        return Graph._of(fst, acoustic_scale, columns, blank, separator, word_starts)
 
     @property
     def _vocabulary(self) -> WordTable:
@@ -170,9 +185,13 @@ class Graph:
         moved._tables = self._tables_on(device)
         return moved
 
-    def save(self, path: str | os.PathLike[str]) -> None:
+    def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Write the graph with its words and options, whole or not at all. `read` maps the file into memory."""
-        saved.write(Path(path), self._layout, self._alphabet, self._words)
+        saved.write(Path(path), self._layout, self._alphabet, self._words, self.acoustic_scale, overwrite)
+
+    def columns_of(self, labels: Iterable[int]) -> Array:
+        """The column of the scores that each input label reads, such as those of `Hypothesis.labels`."""
+        return self._alphabet.columns_of(labels)
 
     @property
     def device(self) -> torch.device:
@@ -193,3 +212,29 @@ class Graph:
 
     def __repr__(self) -> str:
         return f"Graph({self.num_states:,} states, {self.num_arcs:,} arcs, on {self.device})"
+
+
+def read_for_model(
+    given: Graph | str | os.PathLike[str], words: Symbols | None, vocabulary: Vocabulary, encoding: str | None = None
+) -> Graph:
+    """A graph or its file, checked against a model's tokens, which supply the blank and word edges that it lacks."""
+    if isinstance(given, Graph):
+        name, graph = "the graph", given
+    else:
+        name, graph = str(given), Graph.read(given, words, encoding=encoding)
+    alphabet, size = graph._alphabet, len(vocabulary.names)
+    if graph.words is None:
+        raise ValueError(f"{name}: has no names for its words: give its words.txt (--words)")
+    if graph._most_column >= size:
+        raise ValueError(f"{name}: reads {graph._most_column + 1} columns, but the model has {size}")
+    if alphabet.blank not in (None, vocabulary.blank):
+        raise ValueError(f"{name}: its blank is column {alphabet.blank}, but the model's is {vocabulary.blank}")
+    for token, column in vocabulary.ordinary.items():
+        if (own := (alphabet.tokens or ())[column : column + 1]) and own[0].casefold() != token.casefold():
+            raise ValueError(f"{name}: is for another model: its token {column} is {own[0]!r}, not {token!r}")
+    if alphabet.blank is None:
+        graph = copy.copy(graph)
+        graph._alphabet = Alphabet.of(
+            len(alphabet.columns) - 1, alphabet.columns, vocabulary.blank, vocabulary.separator, vocabulary.word_starts
+        )
+    return graph

@@ -67,5 +67,7 @@ def hypotheses(graph: Graph, done: search.Searches, best: paths.Paths, lattice_b
                 graph, store.taken if math.isfinite(cost) else (), final, skipped, store.boost, scales, lattice_beam
             )
             lattice = Lattice(links, scales)
+        if graph._alphabet.blank is None:
+            reading = reading._replace(spans=None)  # type: ignore[arg-type]
         found.append(Hypothesis(*reading, cost + bonus, bonus, final, Statistics(*count), lattice))
     return found

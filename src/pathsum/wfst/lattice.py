@@ -102,7 +102,7 @@ class Lattice:
             raise TypeError("reference must be a text, or a list of its words as strings")
         return oracle.fewest_errors(self._links.trellis, self._links.vocabulary, words)
 
-    def save(self, path: str | os.PathLike[str], *, key: str | None = None) -> None:
+    def save(self, path: str | os.PathLike[str], key: str | None = None, *, overwrite: bool = False) -> None:
         """Write the file whole or not at all. Its extension tells the format.
 
         `.fst` is OpenFst's vector file. `.lat` and `.txt` are Kaldi's text archive of one lattice, under `key` or the
@@ -113,5 +113,5 @@ class Lattice:
         if not isinstance(key, str) or key.split() != [key]:
             raise ValueError(f"key is {key!r}, but must be a name without white space")
         plain = lattice_files.Plain.of(self._links.trellis, self._links.vocabulary, self._scales)
-        with writing.atomic_write(Path(path)) as file:
+        with writing.atomic_write(Path(path), overwrite=overwrite) as file:
             write(file, plain, key)

@@ -31,8 +31,8 @@ class Sentence:
     words: tuple[int, ...]
     spellings: tuple[str, ...]
     """Each word's name. An unknown word has the spelling that was heard, and a graph without names gives ids."""
-    spans: tuple[tuple[int, int], ...]
-    """Each word's first frame, and the frame after its last."""
+    spans: tuple[tuple[int, int], ...] | None
+    """Each word's first frame, and the frame after its last. None if the graph does not know its blank."""
     labels: tuple[int, ...] = dataclasses.field(repr=False)
     """Each frame's input label."""
     cost: float

@@ -29,7 +29,9 @@ def holds_one(path: Path) -> bool:
         return bool(file.peek(len(MAGIC)).startswith(MAGIC))
 
 
-def write(path: Path, layout: Layout, alphabet: Alphabet, words: dict[int, str] | None) -> None:
+def write(
+    path: Path, layout: Layout, alphabet: Alphabet, words: dict[int, str] | None, scale: float, overwrite: bool
+) -> None:
     tables = [*layout[:3], *alphabet[:3]]
     description = {
         "sizes": {name: table.size for name, table in zip(_TABLES, tables, strict=True)},
@@ -37,6 +39,7 @@ def write(path: Path, layout: Layout, alphabet: Alphabet, words: dict[int, str] 
         "tokens": alphabet.tokens,
         "pieces": alphabet.pieces,
         "words": words and list(words.items()),
+        "acoustic_scale": scale,
     }
     parts: list[Any] = [text := json.dumps(description).encode()]
     size, check = _HEAD.size + len(text), 0
@@ -45,7 +48,7 @@ def write(path: Path, layout: Layout, alphabet: Alphabet, words: dict[int, str] 
         size += -size % _ALIGNMENT + table.nbytes
     for part in parts:
         check = zlib.crc32(part, check)
-    with writing.atomic_write(path) as file:
+    with writing.atomic_write(path, overwrite=overwrite) as file:
         file.writelines([_HEAD.pack(MAGIC, VERSION, check, len(text)), *parts])
 
 
@@ -55,7 +58,7 @@ def _strings(names: Any) -> tuple[str, ...] | None:
     return None if names is None else tuple(names)
 
 
-def read(file: Any, may_map: bool) -> tuple[Layout, Alphabet, dict[int, str] | None]:
+def read(file: Any, may_map: bool) -> tuple[Layout, Alphabet, dict[int, str] | None, float]:
     data = np.asarray(np.memmap(file, mode="c")) if may_map else np.frombuffer(bytearray(file.read()), np.uint8)
     if len(data) < _HEAD.size:
         raise ValueError("is cut short")
@@ -76,6 +79,7 @@ def read(file: Any, may_map: bool) -> tuple[Layout, Alphabet, dict[int, str] | N
         alphabet = Alphabet(columns, roles, labels, blank, *map(_strings, map(description.get, ("tokens", "pieces"))))
         words = None if pairs is None else {int(key): name for key, name in pairs}
         _strings(words and words.values())
+        scale = float(description.get("acoustic_scale", 1 if alphabet.tokens is None else 2))
         is_whole = (
             at == len(data)
             and len(columns) == len(roles) == len(labels) > arcs[:, LABEL].max()
@@ -88,4 +92,4 @@ def read(file: Any, may_map: bool) -> tuple[Layout, Alphabet, dict[int, str] | N
         is_whole = False
     if not is_whole:
         raise ValueError("is damaged: its description does not match its tables")
-    return Layout.checked(bounds, arcs, finals), alphabet, words
+    return Layout.checked(bounds, arcs, finals), alphabet, words, scale

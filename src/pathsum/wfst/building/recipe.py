@@ -80,5 +80,7 @@ def build(
     if is_open:
         fst = unknown.with_spelling(fst, tokens, [spelling for _, spelling in entries])
     alphabet = lexicon.alphabet(tokens, _in_the_case_of(kept, tokens.pieces))
-    graph = Graph(Layout.of(topology.with_ctc(fst, alphabet.columns, tokens.blank)), alphabet, dict(enumerate(words)))
+    graph = Graph(
+        Layout.of(topology.with_ctc(fst, alphabet.columns, tokens.blank)), alphabet, dict(enumerate(words)), 2.0
+    )
     return Built(graph, [word for word in listed if not spellings[word]])
