@@ -25,14 +25,14 @@ def _pruned(encoder, predictor, weight, bias, to_am, to_lm, targets, *lengths, w
     """Every step of icefall's recipe, from the projections on. Returns the two losses."""
     simple, occupancy = pathsum.simple_rnnt_loss(
         linear(encoder, to_am), linear(predictor, to_lm), targets, *lengths,
-        reduction="none", lm_only_scale=0.25, return_occupancy=True,
+        blank=-1, reduction="none", lm_only_scale=0.25, return_occupancy=True,
     )  # fmt: skip
     ranges = pathsum.prune_ranges(occupancy, *lengths, width)
     if fused:
         pruned = pathsum.joint_rnnt_loss(encoder, predictor, weight, bias, targets, *lengths, -1, "none", ranges=ranges)
     else:
         logits = _joined(*pathsum.prune(encoder, predictor, ranges), weight, bias)
-        pruned = pathsum.pruned_rnnt_loss(logits, targets, ranges, *lengths, reduction="none")
+        pruned = pathsum.pruned_rnnt_loss(logits, targets, ranges, *lengths, -1, "none")
     return torch.stack([0.5 * simple, pruned])
 
 
@@ -55,7 +55,7 @@ def run(meter, case):
     ]
 
     def fused(**options):
-        return _step(pathsum.joint_rnnt_loss(*leaves, *transcripts, reduction="none", **options), leaves)
+        return _step(pathsum.joint_rnnt_loss(*leaves, *transcripts, -1, "none", **options), leaves)
 
     calls = {"pathsum": fused, "pathsum, no skipping": lambda: fused(skip_negligible=False)}
     if case == "exact" and meter.on_gpu:

@@ -37,7 +37,7 @@ class Transducer(torch.nn.Module):
         super().__init__()
         self.encoder = torch.nn.Conv1d(LABELS, HIDDEN, 9, padding=4)
         self.predictor = torch.nn.Embedding(LABELS + 1, HIDDEN)  # It sees the last label; LABELS is the start.
-        self.joiner = pathsum.nn.JointRNNTLoss(HIDDEN, columns, activation="relu")
+        self.joiner = pathsum.nn.JointRNNTLoss(HIDDEN, columns, blank=-1, activation="relu")
         self.am, self.lm = torch.nn.Linear(HIDDEN, columns), torch.nn.Linear(HIDDEN, columns)  # For pruning.
 
     def sides(self, sounds, previous):
@@ -56,10 +56,10 @@ class Transducer(torch.nn.Module):
         if name == "joint":
             return self.joiner(encoded, predicted, targets, *lengths)
         am, lm = self.am(encoded), self.lm(predicted)
-        simple, occupancy = pathsum.simple_rnnt_loss(am, lm, targets, *lengths, return_occupancy=True)
+        simple, occupancy = pathsum.simple_rnnt_loss(am, lm, targets, *lengths, blank=-1, return_occupancy=True)
         ranges = pathsum.prune_ranges(occupancy, *lengths, RANGE)
         logits = self.joiner.logits(*pathsum.prune(encoded, predicted, ranges))
-        return 0.5 * simple + pathsum.pruned_rnnt_loss(logits, targets, ranges, *lengths)
+        return 0.5 * simple + pathsum.pruned_rnnt_loss(logits, targets, ranges, *lengths, blank=-1)
 
 
 def choose(loss, row):

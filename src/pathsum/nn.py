@@ -154,7 +154,7 @@ class JointRNNTLoss(_WithOptions):
         vocabulary_size: the tokens with every blank. Any `durations` get their columns beside these.
         dropout: applies while the module is training.
 
-    >>> joiner = JointRNNTLoss(8, 5)
+    >>> joiner = JointRNNTLoss(8, 5, blank=0)
     >>> joiner(torch.zeros(1, 4, 8), torch.zeros(1, 3, 8), [[1, 2]], [4], [2]).shape
     torch.Size([])
     >>> joiner.logits(torch.zeros(8), torch.zeros(8)).shape
@@ -167,7 +167,7 @@ class JointRNNTLoss(_WithOptions):
         self,
         hidden_size: int,
         vocabulary_size: int,
-        blank: int = -1,
+        blank: int,
         reduction: str = "mean",
         *,
         bias: bool = True,

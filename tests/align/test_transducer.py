@@ -37,19 +37,19 @@ def test_the_reference_finds_the_best_of_every_path():
 def test_a_tie_goes_to_the_earliest_frame(device):
     """Every row is the same, so all paths tie, in whatever order their weights are added."""
     logits = torch.randn(4, 1, 1, 6, device=device).repeat(1, 9, 4, 1)
-    assert pathsum.rnnt_align(logits, [[0, 1, 2]] * 4, [9] * 4, [3] * 4).tolist() == [[0, 0, 0]] * 4
+    assert pathsum.rnnt_align(logits, [[0, 1, 2]] * 4, [9] * 4, [3] * 4, -1).tolist() == [[0, 0, 0]] * 4
 
 
 def test_nan_stays_in_its_utterance(device):
     logits = torch.zeros(2, 3, 2, 3, device=device)
     logits[1, 2, 0, 1] = math.nan
-    assert pathsum.rnnt_align(logits, [[0], [0]], [3, 3], [1, 1]).tolist() == [[0], [-1]]
+    assert pathsum.rnnt_align(logits, [[0], [0]], [3, 3], [1, 1], -1).tolist() == [[0], [-1]]
 
 
 @pytest.mark.parametrize("shape", [(0, 3, 2, 3), (2, 3, 1, 3)])
 def test_empty_input(device, shape):
     found = pathsum.rnnt_align(
-        torch.zeros(shape, device=device), torch.zeros(shape[0], 0), [3] * shape[0], [0] * shape[0]
+        torch.zeros(shape, device=device), torch.zeros(shape[0], 0), [3] * shape[0], [0] * shape[0], -1
     )
     assert found.shape == (shape[0], 0)
 

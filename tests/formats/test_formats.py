@@ -155,4 +155,4 @@ def test_a_later_version_is_neither_read_nor_overwritten(align_corpus, capsys):
 
 
 def test_the_keys_of_a_checkpoint():
-    assert list(pathsum.nn.JointRNNTLoss(4, 3).state_dict()) == ["linear.weight", "linear.bias"]
+    assert list(pathsum.nn.JointRNNTLoss(4, 3, 0).state_dict()) == ["linear.weight", "linear.bias"]

@@ -53,7 +53,7 @@ def loss_calls():
         call = (logits, call[1], [1], [labels])
         if dtype == torch.float32:
             pathsum.rnnt_loss(*call, validate=False).backward()
-            pathsum.rnnt_align(*call, validate=False)
+            pathsum.rnnt_align(*call, 0, validate=False)
         else:
             variant = pathsum.tdt_loss if from_logits else pathsum.multiblank_rnnt_loss
             variant(*call, [0, 1, 3] if from_logits else [4], validate=False).backward()
@@ -80,7 +80,7 @@ def joiner_calls():
         stages.hidden_rows(*inputs)
         stages.add_gradients(*inputs, listed, 0, *[encoder.to(torch.promote_types(dtype, torch.float32))] * 2)
     pair_sums(encoder, predictor)[0].sum().backward()
-    pathsum.pruned_rnnt_loss(encoder[:, None], [[1]], [[[0, 1]]], [1], [1], validate=False).backward()
+    pathsum.pruned_rnnt_loss(encoder[:, None], [[1]], [[[0, 1]]], [1], [1], 0, validate=False).backward()
 
 
 def search_calls():

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import pathsum
+from tests.tracing import compiled
 
 GOOD = {"targets": [[1, 2], [1, 3]], "input_lengths": [3, 3], "target_lengths": [2, 2]}
 BAD_VALUES = [
@@ -13,7 +14,6 @@ BAD_VALUES = [
     ({"targets": [[1, 2], [1.5, 1]]}, r"targets\[1, 0\] is 1.5,"),
     ({"targets": [[1, 2], [0, 1]]}, r"targets\[1, 0\] is 0, which is a blank"),
     ({"targets": [1, 2, 9, 1]}, r"targets\[2\] \(in utterance 1\) is 9,"),
-    ({"targets": [1, 2, 1]}, "target_lengths add up to 4, but targets holds 3 labels"),
     ({"input_lengths": [3, -2]}, r"input_lengths\[1\] is -2, but a length must be"),
     ({"input_lengths": [3, 2.5]}, r"input_lengths\[1\] is 2.5, but a length must be"),
     ({"input_lengths": [3, 2**32 + 3]}, r"input_lengths\[1\] is 4294967299, but the scores have 3 frames"),
@@ -70,3 +70,17 @@ def test_a_concatenated_target_far_longer_than_the_frames_has_no_path(device, va
     scores = torch.zeros(2, 2, 3, device=device)
     losses = pathsum.ctc_loss(scores, [1, 2] * 4 + [1], [2, 2], [8, 1], 0, "none", validate=validate)
     assert losses.exp().tolist() == pytest.approx([torch.inf, 1 / 3])
+
+
+@pytest.mark.parametrize("mode", ["unvalidated", "compiled"])
+def test_concatenated_targets_whose_lengths_do_not_add_up_make_every_loss_nan(native, mode):
+    def losses(*call):
+        return pathsum.ctc_loss(*call, reduction="none", zero_infinity=True, validate=mode == "compiled")
+
+    call = torch.zeros(5, 2, 4, device=native), torch.tensor([1, 2, 3, 1], device=native), [5, 5]
+    with pytest.raises(ValueError, match="target_lengths add up to 3, but targets holds 4 labels"):
+        pathsum.ctc_loss(*call, [1, 2])
+    function = compiled(losses, native, builds=False) if mode == "compiled" else losses
+    for lengths in ([1, 2], [2, 3], [-1, 4], [5, -1], [5, 0]):
+        assert function(*call, torch.tensor(lengths, device=native)).isnan().all()
+    assert function(*call, torch.tensor([1, 3], device=native)).isfinite().all()

@@ -32,7 +32,7 @@ def problem(frames, labels, vocabulary, hidden, variant=None, dtype=torch.float3
 def step(inputs, transcripts, function=pathsum.joint_rnnt_loss, weights=None, big_blanks=(), **options):
     leaves = [None if each is None else each.detach().requires_grad_() for each in inputs]
     options |= {"big_blank_durations": big_blanks} if big_blanks else {}
-    losses = function(*leaves, *transcripts, reduction="none", **options)
+    losses = function(*leaves, *transcripts, blank=-1, reduction="none", **options)
     weights = torch.ones_like(losses) if weights is None else weights.to(losses)
     return [losses.detach(), *torch.autograd.grad(losses, [each for each in leaves if each is not None], weights)]
 
@@ -123,12 +123,14 @@ def test_with_ranges_it_is_the_pruned_loss(native, small_chunks):
         hidden = torch.add(*pathsum.prune(encoder.nan_to_num(), predictor.nan_to_num(), ranges)).tanh()
         return pathsum.pruned_rnnt_loss(hidden @ weight.T + bias, targets, ranges, *lengths, **options)
 
-    with pytest.warns(UserWarning, match="utterance 2 has 6 labels in 2 frames"):
-        found = step(inputs, transcripts, ranges=ranges)
+    found = step(inputs, transcripts, ranges=ranges)
+    assert found[0].isfinite().all()
+    with pytest.raises(ValueError, match="utterance 2 has 6 labels in 2 frames, and needs 4"):
+        step(inputs, transcripts, ranges=ranges[..., :3])
     assert_close(found, step(inputs, transcripts, apart, validate=False), rtol=1e-5, atol=1e-5)
     ranges[1, 3, 1] += 1
     with pytest.raises(ValueError, match=r"ranges\[1, 3\] is"):
-        pathsum.nn.JointRNNTLoss(8, 6, device=native)(*inputs[:2], *transcripts, ranges=ranges)
+        pathsum.nn.JointRNNTLoss(8, 6, -1, device=native)(*inputs[:2], *transcripts, ranges=ranges)
 
 
 def test_gradcheck_with_dropout(native):
@@ -136,7 +138,7 @@ def test_gradcheck_with_dropout(native):
 
     def loss(*leaves):
         torch.manual_seed(1)
-        return pathsum.joint_rnnt_loss(*leaves, *transcripts, dropout=0.4)
+        return pathsum.joint_rnnt_loss(*leaves, *transcripts, -1, dropout=0.4)
 
     assert torch.autograd.gradcheck(loss, [each.nan_to_num().requires_grad_() for each in inputs])
 
@@ -183,7 +185,7 @@ def test_strides_and_empty_input(native):
     for strided in zip(*map(layouts, inputs[:3]), strict=True):
         assert_close(step([*strided, inputs[3]], transcripts), found)
     loss = pathsum.joint_rnnt_loss(
-        inputs[0][:0], inputs[1][:0], inputs[2].requires_grad_(), None, *(t[:0] for t in transcripts)
+        inputs[0][:0], inputs[1][:0], inputs[2].requires_grad_(), None, *(t[:0] for t in transcripts), -1
     )
     assert loss == 0
     assert not torch.autograd.grad(loss, inputs[2])[0].any()
@@ -211,13 +213,13 @@ def test_bad_arguments(changes, error, message):
     good = {"encoder_out": torch.zeros(1, 3, 8), "predictor_out": torch.zeros(1, 2, 8), "weight": torch.zeros(5, 8)}
     with pytest.raises(error, match=message):
         pathsum.joint_rnnt_loss(
-            **good | {"bias": None, "targets": [[1]], "logit_lengths": [3], "target_lengths": [1]} | changes
+            **good | {"bias": None, "blank": 0, "targets": [[1]], "logit_lengths": [3], "target_lengths": [1]} | changes
         )
 
 
 def test_the_module_under_autocast_and_in_evaluation(native):
     inputs, transcripts = problem([6, 4], [2, 3], 6, 16, VARIANTS["tdt"], device=native)
-    module = pathsum.nn.JointRNNTLoss(16, 6, activation="relu", dropout=0.5, device=native, **VARIANTS["tdt"])
+    module = pathsum.nn.JointRNNTLoss(16, 6, -1, activation="relu", dropout=0.5, device=native, **VARIANTS["tdt"])
     logits = module.eval().logits(inputs[0][:, :, None], inputs[1][:, None])
     plain = pathsum.tdt_loss(logits, *transcripts, **VARIANTS["tdt"])
     assert_close(module(*inputs[:2], *transcripts), plain)
@@ -228,7 +230,7 @@ def test_the_module_under_autocast_and_in_evaluation(native):
     assert module.linear.weight.grad.dtype == torch.float32
     assert module.train()(*inputs[:2], *transcripts) != module(*inputs[:2], *transcripts)
     with pytest.raises(TypeError, match="inplace"):
-        pathsum.nn.JointRNNTLoss(4, 4, inplace=True)
+        pathsum.nn.JointRNNTLoss(4, 4, 0, inplace=True)
 
 
 def test_compiles_as_one_graph(native):
@@ -278,7 +280,7 @@ class Model(torch.nn.Module):
     def __init__(self):
         super().__init__()
         self.encoder, self.predictor = torch.nn.Linear(8, 8), torch.nn.Linear(8, 8)
-        self.joiner = pathsum.nn.JointRNNTLoss(8, 6)
+        self.joiner = pathsum.nn.JointRNNTLoss(8, 6, -1)
 
     def forward(self, sounds, labels, *transcripts):
         return self.joiner(self.encoder(sounds), self.predictor(labels), *transcripts)

@@ -28,17 +28,17 @@ def options_of(case):
     }
 
 
-def simple(am, lm, *transcripts, **options):
+def simple(am, lm, *transcripts, blank=-1, **options):
     leaves = [each.detach().requires_grad_() for each in (am, lm)]
     losses, occupancy = pathsum.simple_rnnt_loss(
-        *leaves, *transcripts, reduction="none", return_occupancy=True, **options
+        *leaves, *transcripts, blank, reduction="none", return_occupancy=True, **options
     )
     return [losses.detach(), *torch.autograd.grad(losses.sum(), leaves), occupancy]
 
 
-def pruned(logits, targets, *rest, **options):
+def pruned(logits, targets, *rest, blank=-1, **options):
     leaf = logits.detach().requires_grad_()
-    losses = pathsum.pruned_rnnt_loss(leaf, targets, *rest, reduction="none", **options)
+    losses = pathsum.pruned_rnnt_loss(leaf, targets, *rest, blank, reduction="none", **options)
     return losses.detach(), torch.autograd.grad(losses.sum(), leaf)[0]
 
 
@@ -122,23 +122,25 @@ def test_a_range_over_all_labels_gives_the_full_loss(device, interpreted, dtype)
     assert_close([each.cpu() for each in found], run(batch, **options))
 
 
-def test_random_ranges_keep_a_path():
-    frames, labels = torch.randint(1, 13, (200,)), torch.randint(16, (200,))
-    starts = pathsum.prune_ranges(torch.rand(200, 12, 16, 2), frames, labels, 3)[..., 0]
-    rises, fits = starts.diff(dim=1), labels <= 2 * frames
+@pytest.mark.parametrize("least_frames", [1, 8])
+def test_random_ranges_keep_a_path(least_frames):
+    frames, labels = torch.randint(least_frames, 13, (200,)), torch.randint(16, (200,))
+    ranges = pathsum.prune_ranges(torch.rand(200, 12, 16, 2), frames, labels, 3)
+    starts, most = ranges[..., 0], ranges.shape[2] - 1
+    assert most == max(2, (labels / frames).ceil().max())
     assert (starts[:, 0] == 0).all()
-    assert ((rises >= 0) & (rises <= 2)).all()
-    assert torch.equal(starts[torch.arange(200), frames - 1][fits], (labels - 2).clamp(0)[fits])
+    assert ((starts.diff(dim=1) >= 0) & (starts.diff(dim=1) <= most)).all()
+    assert torch.equal(starts[torch.arange(200), frames - 1], (labels - most).clamp(0))
 
 
 def recipe(encoder, predictor, targets, frames, labels, width=3, **options):
     scales = {"lm_only_scale": 0.25, "am_only_scale": 0.1}
     first, occupancy = pathsum.simple_rnnt_loss(
-        encoder, predictor, targets, frames, labels, return_occupancy=True, **scales, **options
+        encoder, predictor, targets, frames, labels, -1, return_occupancy=True, **scales, **options
     )
     ranges = pathsum.prune_ranges(occupancy, frames, labels, width, **options)
     logits = torch.add(*pathsum.prune(encoder, predictor, ranges, **options)).tanh()
-    return first, pathsum.pruned_rnnt_loss(logits, targets, ranges, frames, labels, **options)
+    return first, pathsum.pruned_rnnt_loss(logits, targets, ranges, frames, labels, -1, **options)
 
 
 def batch_on(device, frames, labels, dtype=torch.float32):
@@ -186,14 +188,43 @@ def test_empty_targets_frames_and_batches(native):
     assert [loss.item() for loss in recipe(zeros[:0], zeros[:0], torch.zeros(0, 2), [], [])] == [0, 0]
 
 
-def test_too_many_labels_for_the_range_give_no_path_and_say_so(native):
+@pytest.mark.parametrize("validate", [True, False])
+def test_too_many_labels_for_the_range_widen_it(native, validate):
     batch = [torch.zeros(1, 2, 4, device=native), torch.zeros(1, 8, 4, device=native), [[1] * 7], [2], [7]]
-    ranges = pathsum.prune_ranges(simple(*batch)[3], [2], [7], 3)
-    with pytest.warns(UserWarning, match="utterance 0 has 7 labels in 2 frames, so a range of 3 .* it needs 5"):
-        loss, gradient = pruned(batch[0].new_zeros(1, 2, 3, 4), batch[2], ranges, [2], [7])
-    assert loss == math.inf
-    assert not gradient.any()
-    assert [loss.item() for loss in recipe(*batch, width=5)] == pytest.approx([10.39721, 11.78350], abs=1e-4)
+    assert pathsum.prune_ranges(simple(*batch)[3], [2], [7], 3, validate=validate).shape == (1, 2, 5)
+    assert [loss.item() for loss in recipe(*batch, validate=validate)] == pytest.approx([10.39721, 11.78350], abs=1e-4)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.10", reason="a whole graph cannot have a size that depends on values")
+@pytest.mark.parametrize("builds", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["traced", "built"])
+def test_compiled_code_widens_the_range_too(native, builds):
+    fast = compiled(recipe, native, builds)
+    for frames, labels in [([9, 2], [3, 7]), ([9, 8], [3, 7]), ([3, 12, 5], [11, 0, 2])]:
+        batch = batch_on(native, frames, labels)
+        found = trained(fast, batch)
+        assert found[1].isfinite()
+        assert_close(found, trained(recipe, batch))
+
+
+def test_ranges_that_are_too_narrow_are_bad_input(native):
+    call = torch.zeros(2, 2, 3, 4, device=native), [[1] * 7] * 2, [[[0, 1, 2]] * 2] * 2, [2, 2], [2, 7]
+    with pytest.raises(ValueError, match="width of 3, but utterance 1 has 7 labels in 2 frames, and needs 5"):
+        pruned(*call)
+    assert pruned(*call, validate=False)[0].isnan().tolist() == [False, True]
+    losses, gradient = pruned(*call, zero_infinity=True)
+    assert losses.tolist() == pytest.approx([4 * math.log(4) - math.log(3), 0])
+    assert not gradient[1].any()
+
+
+def test_a_position_that_the_predictor_lacks_is_nan_without_validation():
+    gathered = pathsum.prune(torch.zeros(1, 2, 1), torch.ones(1, 2, 1), [[[0, 1], [1, 2]]], validate=False)[1]
+    np.testing.assert_equal(gathered.flatten().tolist(), [1, 1, 1, math.nan])
+
+
+def test_a_bad_length_reaches_every_loss_that_shares_its_unigram(native):
+    call = *torch.randn(2, 2, 3, 5, device=native), torch.ones(2, 2), [3, 3], [2, 9]
+    assert simple(*call, validate=False)[0].isnan().tolist() == [False, True]
+    assert simple(*call, am_only_scale=0.1, validate=False)[0].isnan().all()
 
 
 def test_bad_arguments():
@@ -201,10 +232,10 @@ def test_bad_arguments():
     ranges, targets = torch.tensor([[[0, 1], [1, 2]], [[0, 1], [1, 3]]]), [[1, 1]] * 2
     for bad, message in [
         (
-            lambda: pathsum.pruned_rnnt_loss(logits, targets, ranges, *call),
+            lambda: pathsum.pruned_rnnt_loss(logits, targets, ranges, *call, 0),
             r"ranges\[1, 1\] is \[1, 3\], but must count",
         ),
-        (lambda: pathsum.pruned_rnnt_loss(logits, targets, ranges[:, :1], *call), "ranges must be 2×2×2"),
+        (lambda: pathsum.pruned_rnnt_loss(logits, targets, ranges[:, :1], *call, 0), "ranges must be 2×2×2"),
         (
             lambda: pathsum.prune(zeros[:, :2], zeros, ranges),
             r"ranges\[1, 1, 1\] is 3, but predictor_out has 3 positions",
@@ -214,9 +245,9 @@ def test_bad_arguments():
             r"target_lengths\[0\] is 2, but occupancy has room for 1",
         ),
         (lambda: pathsum.prune_ranges(logits[..., :2], *call, 1), "width is 1"),
-        (lambda: pathsum.simple_rnnt_loss(zeros, zeros[..., :3], targets, *call), r"lm must be 2×\(U\+1\)×4"),
+        (lambda: pathsum.simple_rnnt_loss(zeros, zeros[..., :3], targets, *call, 0), r"lm must be 2×\(U\+1\)×4"),
         (
-            lambda: pathsum.simple_rnnt_loss(zeros, zeros, targets, *call, lm_only_scale=1, am_only_scale=0.5),
+            lambda: pathsum.simple_rnnt_loss(zeros, zeros, targets, *call, 0, lm_only_scale=1, am_only_scale=0.5),
             "add up to 1.5",
         ),
     ]:

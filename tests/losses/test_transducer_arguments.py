@@ -68,7 +68,22 @@ def test_a_bad_shape_or_option_is_named(change, message):
 
 
 def test_alignment_checks_its_targets_too(device):
-    call = (torch.zeros(2, 3, 3, 3, device=device), [[0, 1], [0, 2]], [3, 3], [2, 2])
+    call = (torch.zeros(2, 3, 3, 3, device=device), [[0, 1], [0, 2]], [3, 3], [2, 2], -1)
     with pytest.raises(ValueError, match="which is a blank"):
         pathsum.rnnt_align(*call)
     assert pathsum.rnnt_align(*call, validate=False).tolist() == [[0, 0], [-1, -1]]
+
+
+def test_the_blank_is_asked_for_where_no_peer_fixes_it():
+    zeros, call = torch.zeros(1, 2, 4), ([[1]], [2], [1])
+    for without_blank in [
+        lambda: pathsum.simple_rnnt_loss(zeros, zeros, *call),
+        lambda: pathsum.pruned_rnnt_loss(torch.zeros(1, 2, 2, 4), [[1]], [[[0, 1]] * 2], *call[1:]),
+        lambda: pathsum.joint_rnnt_loss(zeros, zeros, torch.zeros(3, 4), None, *call),
+        lambda: pathsum.rnnt_align(torch.zeros(1, 2, 2, 4), *call),
+        lambda: pathsum.nn.JointRNNTLoss(4, 3),
+    ]:
+        with pytest.raises(TypeError, match="'blank'"):
+            without_blank()
+    with pytest.raises(ValueError, match=r"targets\[0, 0\] is 1, which is a blank"):
+        pathsum.simple_rnnt_loss(zeros, zeros, *call, blank=1)

@@ -36,8 +36,9 @@ def check_scores(name: str, scores: Tensor, dimensions: tuple[int, ...], layout:
     shape = scores.shape
     if len(shape) not in dimensions:
         raise ValueError(f"{name} must be {layout}, but has shape {tuple(shape)}")
-    if max(shape) > MAX_AXIS:
-        raise ValueError(f"{name} has shape {tuple(shape)}, but an axis may hold at most 2**30 entries")
+    for size in shape:
+        if size > MAX_AXIS:
+            raise ValueError(f"{name} has shape {tuple(shape)}, but an axis may hold at most 2**30 entries")
 
 
 def check_reduction(reduction: str) -> None:
@@ -146,7 +147,7 @@ def for_kernels(name: str, values: Tensor, device: torch.device) -> Tensor:
     return values.contiguous()
 
 
-def _fetch(*tensors: Tensor) -> list[NDArray[np.float64]]:
+def fetch(*tensors: Tensor) -> list[NDArray[np.float64]]:
     """Copy to the host with one sync."""
     flat = [tensor.detach().reshape(-1) for tensor in tensors]
     if any(tensor.is_cuda for tensor in flat):
@@ -160,22 +161,16 @@ def _show(value: float) -> str:
     return f"{value:.15g}"
 
 
-def _check_lengths(name: str, lengths: NDArray[np.float64], most: int, room: str) -> None:
+def check_lengths(name: str, lengths: NDArray[np.float64], most: int, room: str) -> None:
     for b in np.flatnonzero(~((lengths >= 0) & (lengths <= most) & (lengths == np.round(lengths)))):
         reason = room if lengths[b] > most else "a length must be a whole number, 0 or more"
         raise ValueError(f"{name}[{b}] is {_show(lengths[b])}, but {reason}")
 
 
 def lengths_on_host(name: str, values: IntsLike, batch: int, frames: int) -> NDArray[np.int64]:
-    (lengths,) = _fetch(as_lengths(name, values, batch))
-    _check_lengths(name, lengths, frames, f"the scores have {frames} frames")
+    (lengths,) = fetch(as_lengths(name, values, batch))
+    check_lengths(name, lengths, frames, f"the scores have {frames} frames")
     return lengths.astype(np.int64)
-
-
-def check_within(*checks: tuple[str, Tensor, int, str]) -> None:
-    """Each is a name, lengths, their bound, and the argument that sets it. All cost one sync."""
-    for (name, _, most, owner), lengths in zip(checks, _fetch(*(check[1] for check in checks)), strict=True):
-        _check_lengths(name, lengths, most, f"{owner} has room for {most}")
 
 
 class Transcripts(NamedTuple):
@@ -204,13 +199,13 @@ class Transcripts(NamedTuple):
         must_fit: bool = False,
     ) -> int:
         """Raise for the first bad value; return the longest target's length. `must_fit` is by CTC's rule."""
-        targets, frames, labels = _fetch(self.targets, self.frames, self.labels)
+        targets, frames, labels = fetch(self.targets, self.frames, self.labels)
         width = targets.shape[-1]
-        _check_lengths(self.frames_name, frames, max_frames, f"the scores have {max_frames} frames")
-        _check_lengths("target_lengths", labels, width, f"targets has room for {width} labels")
+        check_lengths(self.frames_name, frames, max_frames, f"the scores have {max_frames} frames")
+        check_lengths("target_lengths", labels, width, f"targets has room for {width} labels")
         if max_labels is not None:
             room = f"the third axis of logits (U+1 = {max_labels + 1}) has room for {max_labels} labels"
-            _check_lengths("target_lengths", labels, max_labels, room)
+            check_lengths("target_lengths", labels, max_labels, room)
         if targets.ndim == 1 and labels.sum() != width:
             raise ValueError(f"target_lengths add up to {_show(labels.sum())}, but targets holds {width} labels")
         live = np.arange(width) < (labels[:, None] if targets.ndim == 2 else width)

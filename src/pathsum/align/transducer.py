@@ -35,20 +35,20 @@ def rnnt_align(
     targets: IntsLike,
     logit_lengths: IntsLike,
     target_lengths: IntsLike,
-    blank: int = -1,
+    blank: int,
     *,
     validate: bool = True,
 ) -> Tensor:
     """The frame at which the best RNN-T path emits each label; the earliest on a tie.
 
-    The arguments are those of `rnnt_loss`.
+    The arguments are those of `rnnt_loss`, but the blank has no default.
 
     Returns:
         int64, shaped like `targets`. Padding is −1, and so is an utterance with no path or with NaN logits.
 
     >>> logits = torch.zeros(1, 4, 3, 3)
     >>> logits[0, 1, 0, 0] = logits[0, 3, 1, 1] = 5
-    >>> rnnt_align(logits, [[0, 1]], [4], [2])
+    >>> rnnt_align(logits, [[0, 1]], [4], [2], blank=2)
     tensor([[1, 3]])
     """
     scores, transcripts, model = transducers.pose(

@@ -10,11 +10,17 @@ from pathsum.losses import ctc_autograd
 
 
 def _pad(ready: Ready, width: int, max_frames: int) -> Ready:
-    """Concatenated targets as B×width. A target of more than T labels has no path, however it is cut."""
-    targets, frames, labels, _ = ready
-    counts = labels.clamp(min=0)
-    places = (counts.cumsum(0) - counts)[:, None] + torch.arange(width, device=labels.device)
-    padded = torch.cat([targets, targets.new_full((1,), -1)])[places.clamp(max=targets.shape[0])]
+    """Concatenated targets as B×width. A target of more than T labels has no path, however it is cut.
+
+    Unless the lengths add up, nobody knows where any target begins, and so every utterance is bad.
+    """
+    (targets, frames, labels, _), total = ready, ready.targets.shape[0]
+    counts = labels.clamp(0, total)
+    ends = counts.cumsum(0)
+    places = (ends - counts)[:, None] + torch.arange(width, device=labels.device)
+    padded = torch.cat([targets, targets.new_full((1,), -1)])[places.clamp(max=total)]
+    if ready.unchecked is None:
+        labels = torch.where((counts == labels).all() & (ends[-1:] == total), labels, -1)
     return Ready(padded, frames, labels.clamp(max=max_frames + 1))
 
 

@@ -53,7 +53,7 @@ def joint_rnnt_loss(
     targets: IntsLike,
     logit_lengths: IntsLike,
     target_lengths: IntsLike,
-    blank: int = -1,
+    blank: int,
     reduction: str = "mean",
     *,
     activation: str | None = "tanh",
@@ -79,6 +79,7 @@ def joint_rnnt_loss(
         predictor_out: B×(U+1)×H.
         weight: V×H. With `durations` it has V + D rows.
         bias: V, or None.
+        blank: the blank's index; a negative one counts from the end.
         activation: "tanh", "relu", "sigmoid" or "none".
         dropout: the chance that a hidden element is zeroed, drawn from torch's generator.
         ranges: B×T×R from `prune_ranges`. It makes this `prune`, the joiner and `pruned_rnnt_loss` in one.
@@ -87,7 +88,7 @@ def joint_rnnt_loss(
         skip_negligible: the backward pass leaves out an utterance's nodes whose occupancy is at most
             2**-24 / (T·(U+1)), or 2**-53 / (T·(U+1)) in float64.
 
-    >>> joint_rnnt_loss(torch.zeros(1, 4, 8), torch.zeros(1, 3, 8), torch.ones(5, 8), None, [[1, 2]], [4], [2])
+    >>> joint_rnnt_loss(torch.zeros(1, 4, 8), torch.zeros(1, 3, 8), torch.ones(5, 8), None, [[1, 2]], [4], [2], 0)
     tensor(7.3540)
     """
     checks.check_reduction(reduction)
@@ -107,7 +108,7 @@ def joint_rnnt_loss(
         seed = torch.randint_like(seed, 2**31)
     needs_gradient = torch.is_grad_enabled() and any(each.requires_grad for each in inputs)
     options = Options(reduction, bool(zero_infinity), needs_gradient)
-    kept, inside = None if ranges is None else Ranges.of(ranges, lattice, ready), None
+    kept, inside = None if ranges is None else Ranges.of(ranges, lattice, ready, options.zero_infinity), None
     if kept is not None:
         positions = torch.arange(lattice.shape[2], device=lattice.device)
         inside = (positions >= kept.positions[..., :1]) & (positions <= kept.positions[..., -1:])

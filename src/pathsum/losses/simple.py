@@ -53,13 +53,13 @@ def _weights(am: Tensor, lm: Tensor, tokens: Tensor, is_position: Tensor, lm_onl
 @overload
 def simple_rnnt_loss(
     am: Tensor, lm: Tensor, targets: IntsLike, logit_lengths: IntsLike, target_lengths: IntsLike,
-    blank: int = ..., reduction: str = ..., *, lm_only_scale: float = ..., am_only_scale: float = ...,
+    blank: int, reduction: str = ..., *, lm_only_scale: float = ..., am_only_scale: float = ...,
     return_occupancy: Literal[False] = ..., delay_penalty: float = ..., zero_infinity: bool = ..., validate: bool = ...,
 ) -> Tensor: ...  # fmt: skip
 @overload
 def simple_rnnt_loss(
     am: Tensor, lm: Tensor, targets: IntsLike, logit_lengths: IntsLike, target_lengths: IntsLike,
-    blank: int = ..., reduction: str = ..., *, lm_only_scale: float = ..., am_only_scale: float = ...,
+    blank: int, reduction: str = ..., *, lm_only_scale: float = ..., am_only_scale: float = ...,
     return_occupancy: Literal[True], delay_penalty: float = ..., zero_infinity: bool = ..., validate: bool = ...,
 ) -> tuple[Tensor, Tensor]: ...  # fmt: skip
 def simple_rnnt_loss(
@@ -68,7 +68,7 @@ def simple_rnnt_loss(
     targets: IntsLike,
     logit_lengths: IntsLike,
     target_lengths: IntsLike,
-    blank: int = -1,
+    blank: int,
     reduction: str = "mean",
     *,
     lm_only_scale: float = 0.0,
@@ -83,12 +83,13 @@ def simple_rnnt_loss(
     Args:
         am: B×T×V.
         lm: B×(U+1)×V.
+        blank: the blank's index, which is 0 in icefall; a negative one counts from the end.
         lm_only_scale: the share of each log-probability that comes from `lm` alone.
         am_only_scale: the share that comes from `am` and the batch's mean softmax of `lm`. It couples the utterances.
         return_occupancy: also return B×T×(U+1)×2, the posterior of the blank and of the label that leave each node,
             for `prune_ranges`. It has no gradient.
 
-    >>> simple_rnnt_loss(torch.zeros(1, 4, 5), torch.zeros(1, 3, 5), [[1, 2]], [4], [2])
+    >>> simple_rnnt_loss(torch.zeros(1, 4, 5), torch.zeros(1, 3, 5), [[1, 2]], [4], [2], blank=0)
     tensor(7.3540)
     """
     checks.check_reduction(reduction)
@@ -108,6 +109,9 @@ def simple_rnnt_loss(
     is_frame = (torch.arange(frames, device=device) < ready.frames[:, None])[..., None]
     is_position = (torch.arange(nodes, device=device) <= ready.labels[:, None])[..., None]
     live = torch.where(is_frame, acoustic, 0).to(dtype), torch.where(is_position, language, 0).to(dtype)
+    if am_only:  # The unigram is over the whole batch, so one bad length leaves no loss right.
+        is_known = ((ready.labels >= 0) & (ready.labels <= min(nodes - 1, ready.targets.shape[1]))).all()
+        ready = ready._replace(labels=torch.where(is_known, ready.labels, -1))
     weights = _weights(*live, tokens, is_position, lm_only, am_only)
 
     # To the recursion there are two tokens: the blank, and the label. A bad label stays bad.

@@ -105,7 +105,7 @@ def _tdt_loss(given: Inputs) -> Call:
 
 def _rnnt_align(given: Inputs) -> Call:
     logits, transcripts = _nodes(given).detach(), given.transcripts()
-    return lambda: [rnnt_align(logits, *transcripts)]
+    return lambda: [rnnt_align(logits, *transcripts, 0)]
 
 
 def _joint_rnnt_loss(given: Inputs) -> Call:
@@ -115,13 +115,13 @@ def _joint_rnnt_loss(given: Inputs) -> Call:
     )
     layer = torch.nn.Linear(HIDDEN, given.vocabulary, device=given.device, dtype=given.dtype)
     leaves = *sides, layer.weight, layer.bias
-    return _with_gradients(lambda *_: joint_rnnt_loss(*leaves, *transcripts), *leaves)
+    return _with_gradients(lambda *_: joint_rnnt_loss(*leaves, *transcripts, 0), *leaves)
 
 
 def _simple_rnnt_loss(given: Inputs) -> Call:
     am, lm = given.scores(given.frames, given.vocabulary), given.scores(given.labels + 1, given.vocabulary)
     transcripts = given.transcripts()
-    return _with_gradients(lambda am, lm: simple_rnnt_loss(am, lm, *transcripts, return_occupancy=True)[0], am, lm)
+    return _with_gradients(lambda am, lm: simple_rnnt_loss(am, lm, *transcripts, 0, return_occupancy=True)[0], am, lm)
 
 
 def _pruned_rnnt_loss(given: Inputs) -> Call:
@@ -129,11 +129,11 @@ def _pruned_rnnt_loss(given: Inputs) -> Call:
     with torch.no_grad():
         _, occupancy = simple_rnnt_loss(
             given.scores(given.frames, given.vocabulary), given.scores(given.labels + 1, given.vocabulary),
-            targets, frames, labels, return_occupancy=True,
+            targets, frames, labels, 0, return_occupancy=True,
         )  # fmt: skip
     ranges = prune_ranges(occupancy, frames, labels, RANGE)
     logits = given.scores(*ranges.shape[1:], given.vocabulary)
-    return _with_gradients(lambda x: pruned_rnnt_loss(x, targets, ranges, frames, labels), logits)
+    return _with_gradients(lambda x: pruned_rnnt_loss(x, targets, ranges, frames, labels, 0), logits)
 
 
 def _logsumexp(given: Inputs) -> Call:
