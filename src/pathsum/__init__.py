@@ -11,10 +11,10 @@ if _path.basename("".join(_sys.argv[:1])) not in ("pathsum", "pathsum.exe"):
     from pathsum.align.spans import TokenSpan, merge_tokens
     from pathsum.align.transducer import rnnt_align
     from pathsum.losses.ctc import ctc_loss, ctc_occupancy
-    from pathsum.losses.joiner import joint_rnnt_loss
-    from pathsum.losses.pruned import prune, prune_ranges, pruned_rnnt_loss
-    from pathsum.losses.simple import simple_rnnt_loss
-    from pathsum.losses.transducer import multiblank_rnnt_loss, rnnt_loss, tdt_loss
+    from pathsum.losses.transducer.full import multiblank_rnnt_loss, rnnt_loss, tdt_loss
+    from pathsum.losses.transducer.joint import joint_rnnt_loss
+    from pathsum.losses.transducer.pruned import prune, prune_ranges, pruned_rnnt_loss
+    from pathsum.losses.transducer.simple import simple_rnnt_loss
     from pathsum.ops.logsumexp import logsumexp
     from pathsum.ops.topk import topk
     from pathsum.search.beam import Hypothesis, beam_search

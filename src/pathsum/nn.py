@@ -9,8 +9,8 @@ from torch import Tensor
 from pathsum._core import checks
 from pathsum._core.checks import IntsLike
 from pathsum.losses.ctc import ctc_loss
-from pathsum.losses.joiner import as_joiner, joint_rnnt_loss
-from pathsum.losses.transducer import multiblank_rnnt_loss, rnnt_loss, tdt_loss
+from pathsum.losses.transducer.full import multiblank_rnnt_loss, rnnt_loss, tdt_loss
+from pathsum.losses.transducer.joint import as_joiner, joint_rnnt_loss
 
 __all__ = ["CTCLoss", "JointRNNTLoss", "MultiblankRNNTLoss", "RNNTLoss", "TDTLoss"]
 

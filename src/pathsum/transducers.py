@@ -7,8 +7,8 @@ from torch import Tensor
 from pathsum import kernels
 from pathsum._core import checks, dispatch
 from pathsum._core.checks import IntsLike, Ready, Transcripts
-from pathsum.kernels.common.layout import TransducerState
-from pathsum.kernels.transducer.layout import NO_ARC, Transducer
+from pathsum.kernels.common.layout import NO_ARC
+from pathsum.kernels.transducer.layout import Transducer, TransducerState
 
 LONGEST_DURATION = 64
 MAX_DURATIONS = 16

@@ -12,10 +12,10 @@ from triton.backends.compiler import GPUTarget
 
 import pathsum
 from pathsum.kernels.common.gpu.launch import Kernel
+from pathsum.kernels.joiner.layout import RELU, TANH, Joiner
 from pathsum.kernels.lines import layout
-from pathsum.kernels.transducer.layout import RELU, TANH, Joiner
 from pathsum.kernels.wfst.layout import STREAM
-from pathsum.losses.pair_sums import pair_sums
+from pathsum.losses.transducer.pair_sums import pair_sums
 
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),

@@ -7,7 +7,7 @@ from pathsum import kernels
 from pathsum._core import checks, dispatch
 from pathsum._core.checks import IntsLike, Transcripts
 from pathsum._core.dispatch import operator
-from pathsum.kernels.common.layout import BestPaths
+from pathsum.kernels.align.layout import BestPaths
 
 
 @operator("best_paths")

@@ -7,8 +7,7 @@ from pathsum import kernels, transducers
 from pathsum._core import dispatch
 from pathsum._core.checks import IntsLike, Ready
 from pathsum._core.dispatch import operator
-from pathsum.kernels.common.layout import TransducerState
-from pathsum.kernels.transducer.layout import Transducer
+from pathsum.kernels.transducer.layout import Transducer, TransducerState
 
 
 def _emission_frames(logits: Tensor, transcripts: Ready, model: Transducer) -> Tensor:

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from pathsum._core.checks import Ready, Transcripts
 from pathsum._core.dispatch import operator
-from pathsum.kernels.common.layout import TransducerState
-from pathsum.kernels.transducer.layout import Joiner
+from pathsum.kernels.joiner.layout import Joiner
+from pathsum.kernels.transducer.layout import TransducerState
 from pathsum.losses import derivatives, joiner_chunks
 from pathsum.losses.joiner_chunks import Layer
 from pathsum.losses.transducer_autograd import Options, model_of

@@ -10,8 +10,9 @@ from torch import Tensor
 from pathsum import kernels, transducers
 from pathsum._core import checks
 from pathsum._core.checks import Ready
-from pathsum.kernels.common.layout import TransducerState, as_listed, working_dtype
-from pathsum.kernels.transducer.layout import HIDDEN_MULTIPLE, Joiner, Transducer
+from pathsum.kernels.common.layout import working_dtype
+from pathsum.kernels.joiner.layout import HIDDEN_MULTIPLE, Joiner
+from pathsum.kernels.transducer.layout import Transducer, TransducerState, as_listed
 from pathsum.losses.transducer_autograd import Options
 
 CHUNK_BYTES = {"cuda": 128 << 20, "cpu": 8 << 20}

@@ -8,8 +8,7 @@ from torch import Tensor
 from pathsum import kernels, transducers
 from pathsum._core.checks import Ready
 from pathsum._core.dispatch import operator
-from pathsum.kernels.common.layout import TransducerState, as_listed
-from pathsum.kernels.transducer.layout import Transducer
+from pathsum.kernels.transducer.layout import Transducer, TransducerState, as_listed
 from pathsum.losses import derivatives
 from pathsum.losses.transducer_autograd import Options
 

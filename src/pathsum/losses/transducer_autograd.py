@@ -10,10 +10,10 @@ from pathsum import kernels, transducers
 from pathsum._core import dispatch
 from pathsum._core.checks import Ready
 from pathsum._core.dispatch import operator
-from pathsum.kernels.common.layout import TransducerState, gradient_like
-from pathsum.kernels.transducer.layout import Transducer
+from pathsum.kernels.common.layout import gradient_like
+from pathsum.kernels.transducer.layout import Transducer, TransducerState
 from pathsum.losses import derivatives
-from pathsum.losses.inplace import check_overwritable
+from pathsum.losses.transducer.inplace import check_overwritable
 
 
 class Options(NamedTuple):

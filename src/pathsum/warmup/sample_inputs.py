@@ -13,10 +13,10 @@ from pathsum.align.forced import forced_align
 from pathsum.align.lines import align_lines
 from pathsum.align.transducer import rnnt_align
 from pathsum.losses.ctc import ctc_loss, ctc_occupancy
-from pathsum.losses.joiner import joint_rnnt_loss
-from pathsum.losses.pruned import prune_ranges, pruned_rnnt_loss
-from pathsum.losses.simple import simple_rnnt_loss
-from pathsum.losses.transducer import multiblank_rnnt_loss, rnnt_loss, tdt_loss
+from pathsum.losses.transducer.full import multiblank_rnnt_loss, rnnt_loss, tdt_loss
+from pathsum.losses.transducer.joint import joint_rnnt_loss
+from pathsum.losses.transducer.pruned import prune_ranges, pruned_rnnt_loss
+from pathsum.losses.transducer.simple import simple_rnnt_loss
 from pathsum.ops.logsumexp import logsumexp
 from pathsum.ops.topk import topk
 from pathsum.search.beam import beam_search

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from pathsum.kernels.align.cpu_band import read_path_kernel, search_kernel
+from pathsum.kernels.align.layout import BestPaths
 from pathsum.kernels.common.cpu.launch import Array, array, flat, int64_array, parallel_for
-from pathsum.kernels.common.layout import BestPaths
 
 LEAST_SPAN = 1024
 """An utterance of at most this many frames takes one pass."""

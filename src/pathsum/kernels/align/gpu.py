@@ -7,8 +7,8 @@ from torch import Tensor
 
 from pathsum.kernels.align.gpu_tiles import tile_kernel, trace_kernel
 from pathsum.kernels.align.gpu_walk import CHUNK
+from pathsum.kernels.align.layout import BestPaths
 from pathsum.kernels.common.gpu.launch import ceil_div, power_of_two
-from pathsum.kernels.common.layout import BestPaths
 
 MAX_LANES = 512
 """A target shorter than this is one tile."""

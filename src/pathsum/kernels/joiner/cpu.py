@@ -13,7 +13,7 @@ from pathsum.kernels.common.cpu.memory import load, store
 from pathsum.kernels.common.cpu.powers import exp2
 from pathsum.kernels.common.cpu.rows import LOG2_E
 from pathsum.kernels.common.cpu.simd import WIDTH, Lanes, splat, where
-from pathsum.kernels.transducer.layout import DROPOUT_BITS, HIDDEN_MULTIPLE, RELU, SIGMOID, TANH, Joiner
+from pathsum.kernels.joiner.layout import DROPOUT_BITS, HIDDEN_MULTIPLE, RELU, SIGMOID, TANH, Joiner
 
 u = np.uint32
 

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from pathsum.kernels.common.gpu.launch import Kernel, ceil_div
 from pathsum.kernels.common.gpu.rows import LOG2_E, block_pointers, real
-from pathsum.kernels.transducer import layout
-from pathsum.kernels.transducer.layout import Joiner
+from pathsum.kernels.joiner import layout
+from pathsum.kernels.joiner.layout import Joiner
 
 TANH, RELU, SIGMOID, DROPOUT_BITS = map(tl.constexpr, (layout.TANH, layout.RELU, layout.SIGMOID, layout.DROPOUT_BITS))
 SUMMING_PROGRAMS = 4096

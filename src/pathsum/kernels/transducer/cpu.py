@@ -8,11 +8,11 @@ from torch import Tensor
 
 from pathsum.kernels.common.cpu.launch import Array, array, int64_array, parallel_for, use_huge_pages
 from pathsum.kernels.common.cpu.simd import WIDTH
-from pathsum.kernels.common.layout import TransducerState, negligible_occupancy
+from pathsum.kernels.common.layout import negligible_occupancy
 from pathsum.kernels.packing.cpu import rows_of
 from pathsum.kernels.transducer.cpu_lattice import best_kernel, sum_kernel
 from pathsum.kernels.transducer.cpu_rows import gradient_kernel, sizes_kernel, weights_kernel
-from pathsum.kernels.transducer.layout import SKEW, Step, Transducer
+from pathsum.kernels.transducer.layout import SKEW, Step, Transducer, TransducerState
 
 assert SKEW == WIDTH, "a row of a cell is one vector"
 

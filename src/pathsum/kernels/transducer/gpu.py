@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from pathsum.kernels.common.gpu.launch import ceil_div, power_of_two, row_alignment
-from pathsum.kernels.common.layout import TransducerState, negligible_occupancy
+from pathsum.kernels.common.layout import negligible_occupancy
 from pathsum.kernels.transducer.gpu_lattice import occupancy_kernel, recursion_kernel, walk_kernel
 from pathsum.kernels.transducer.gpu_rows import gradient_kernel, sizes_kernel, weights_kernel
-from pathsum.kernels.transducer.layout import SKEW, Step, Transducer
+from pathsum.kernels.transducer.layout import SKEW, Step, Transducer, TransducerState
 
 MAX_LANES = 512
 OCCUPANCY_ROWS = 32

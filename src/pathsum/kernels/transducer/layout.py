@@ -3,12 +3,14 @@
 import functools
 from typing import NamedTuple
 
+import torch
+from torch import Tensor
+
+from pathsum.kernels.common.layout import working_dtype
+
 SKEW = 16
 """Node (t, u) is stored in cell u // SKEW, row t + u % SKEW, lane u % SKEW. A row of a cell is then a
 piece of an anti-diagonal: nodes that the recursion handles at once lie side by side."""
-
-NO_ARC = -(2.0**127)
-"""The weight of an arc that does not exist, and the exponent of a probability of 0."""
 
 
 class Step(NamedTuple):
@@ -47,23 +49,42 @@ class Transducer(NamedTuple):
         return steps_of(self.big_blanks, self.durations)
 
 
-ACTIVATIONS = ("none", "tanh", "relu", "sigmoid")
-NO_ACTIVATION, TANH, RELU, SIGMOID = range(4)
-HIDDEN_MULTIPLE = 64
-"""A joiner's kernels take a hidden size that is a multiple of this."""
-DROPOUT_BITS = 24
+class TransducerState(NamedTuple):
+    """What a transducer's forward pass leaves for the gradient. Padding is left unwritten."""
+
+    sizes: Tensor
+    """B×2: the frames and the labels, made safe to index with."""
+    scales: Tensor
+    """B: the utterance's share of the reduction; 0 if it has no path, NaN if it is bad."""
+    norms: Tensor
+    """B×T×(U+1)×2: each row's maximum, and the base-2 log of its shifted sum."""
+    arcs: Tensor
+    """B×cells×(T+SKEW)×steps×SKEW: each arc's weight in base 2, and then its occupancy."""
+
+    @staticmethod
+    def allocate(logits: Tensor, steps: int, arc_dtype: torch.dtype | None = None) -> "TransducerState":
+        batch, frames, nodes, _ = logits.shape
+        real = working_dtype(logits)
+        return TransducerState(
+            logits.new_empty((batch, 2), dtype=torch.int32),
+            logits.new_empty((batch,), dtype=real),
+            logits.new_empty((batch, frames, nodes, 2), dtype=real),
+            logits.new_empty((batch, (nodes + SKEW - 1) // SKEW, frames + SKEW, steps, SKEW), dtype=arc_dtype or real),
+        )
+
+    def arcs_by_node(self) -> Tensor:
+        """B×T×(U+1)×steps."""
+        (batch, cells, height, steps, _), (_, frames, nodes, _) = self.arcs.shape, self.norms.shape
+        row = steps * SKEW
+        shape, strides = (batch, frames, cells, SKEW, steps), (cells * height * row, row, height * row, row + 1, SKEW)
+        return self.arcs.as_strided(shape, strides).flatten(2, 3)[:, :, :nodes]
+
+    def live_nodes(self) -> Tensor:
+        """B×T×(U+1): which are not padding."""
+        frames, positions = (torch.arange(size, device=self.sizes.device) for size in self.norms.shape[1:3])
+        return (frames[:, None] < self.sizes[:, None, :1]) & (positions <= self.sizes[:, None, 1:])
 
 
-class Joiner(NamedTuple):
-    """What comes between the sum of two outputs and the linear layer.
-
-    Dropout keeps an element by a hash of the seed, its node and its column, so any chunk can replay it.
-    """
-
-    activation: int
-    dropout: float
-
-    @property
-    def dropping(self) -> tuple[int, float]:
-        """A hash below the first is dropped; the second scales the rest."""
-        return round(self.dropout * 2**DROPOUT_BITS), 1 / (1 - self.dropout) if self.dropout < 1 else 0.0
+def as_listed(rows: Tensor) -> Tensor:
+    """N×V rows as the logits that go with a list of nodes: the int32 (b·T + t)·(U+1) + u of each row, or −1."""
+    return rows.as_strided((1, 1, *rows.shape), (0, 0, *rows.stride()))

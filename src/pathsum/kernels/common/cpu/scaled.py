@@ -11,7 +11,7 @@ from pathsum.kernels.common.cpu.launch import Array, step
 from pathsum.kernels.common.cpu.powers import exp2_fraction, exp2_int, exponent_of, nearest
 from pathsum.kernels.common.cpu.rows import INF, LN_2, NAN
 from pathsum.kernels.common.cpu.simd import WIDTH, Lanes, fma, maximum, minimum, shift_down, shift_up, splat, where
-from pathsum.kernels.transducer.layout import NO_ARC
+from pathsum.kernels.common.layout import NO_ARC
 
 ZERO = NO_ARC
 

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from pathsum.kernels.common.gpu.rows import INF, LN_2
-from pathsum.kernels.transducer.layout import NO_ARC
+from pathsum.kernels.common.layout import NO_ARC
 
 ZERO = tl.constexpr(NO_ARC)
 

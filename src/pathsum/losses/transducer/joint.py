@@ -8,10 +8,11 @@ from torch import Tensor
 from pathsum import transducers
 from pathsum._core import checks, dispatch
 from pathsum._core.checks import IntsLike
-from pathsum.kernels.transducer.layout import ACTIVATIONS, Joiner, Transducer
+from pathsum.kernels.joiner.layout import ACTIVATIONS, Joiner
+from pathsum.kernels.transducer.layout import Transducer
 from pathsum.losses import joiner_autograd
 from pathsum.losses.ranges import Ranges
-from pathsum.losses.transducer import tdt_durations, with_options
+from pathsum.losses.transducer.full import tdt_durations, with_options
 from pathsum.losses.transducer_autograd import Options
 
 

@@ -13,7 +13,7 @@ from pathsum._core.checks import IntsLike
 from pathsum.kernels.transducer.layout import Transducer
 from pathsum.losses import pruned_autograd
 from pathsum.losses.ranges import Ranges, as_ranges
-from pathsum.losses.transducer import with_options
+from pathsum.losses.transducer.full import with_options
 from pathsum.losses.transducer_autograd import Options
 
 _COMPILES_DYNAMIC_SIZES = torch.__version__ >= "2.10"

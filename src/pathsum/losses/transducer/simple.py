@@ -8,10 +8,10 @@ from torch import Tensor
 from pathsum import transducers
 from pathsum._core import checks, dispatch
 from pathsum._core.checks import IntsLike, as_float
-from pathsum.kernels.common.layout import TransducerState, working_dtype
-from pathsum.kernels.transducer.layout import Transducer
+from pathsum.kernels.common.layout import working_dtype
+from pathsum.kernels.transducer.layout import Transducer, TransducerState
 from pathsum.losses import transducer_autograd
-from pathsum.losses.pair_sums import pair_sums
+from pathsum.losses.transducer.pair_sums import pair_sums
 from pathsum.losses.transducer_autograd import Options
 
 
