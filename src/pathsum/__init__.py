@@ -1,24 +1,10 @@
-"""Fast, exact sums and maxima over paths, for PyTorch."""
+"""Fast, exact sums and maxima over paths, for PyTorch.
 
-import os.path as _path
-import sys as _sys
+Each name is imported on first use, because torch takes seconds to load and the command's help should not wait for it.
+"""
 
-# These names bring torch, which takes seconds. The `pathsum` command uses none of them, and its help should not wait.
-if _path.basename("".join(_sys.argv[:1])) not in ("pathsum", "pathsum.exe"):
-    from pathsum import nn, search, wfst
-    from pathsum.align.forced import forced_align
-    from pathsum.align.lines import LineAlignment, align_lines
-    from pathsum.align.spans import TokenSpan, merge_tokens
-    from pathsum.align.transducer import rnnt_align
-    from pathsum.losses.ctc import ctc_loss, ctc_occupancy
-    from pathsum.losses.transducer.full import multiblank_rnnt_loss, rnnt_loss, tdt_loss
-    from pathsum.losses.transducer.joint import joint_rnnt_loss
-    from pathsum.losses.transducer.pruned import prune, prune_ranges, pruned_rnnt_loss
-    from pathsum.losses.transducer.simple import simple_rnnt_loss
-    from pathsum.ops.logsumexp import logsumexp
-    from pathsum.ops.topk import topk
-    from pathsum.search.beam import Hypothesis, beam_search
-    from pathsum.search.step import beam_step
+import importlib
+from typing import TYPE_CHECKING
 
 __version__ = "0.1.0"
 __all__ = [
@@ -47,3 +33,47 @@ __all__ = [
     "topk",
     "wfst",
 ]
+_MODULES = {
+    "pathsum.align.forced": ["forced_align"],
+    "pathsum.align.lines": ["LineAlignment", "align_lines"],
+    "pathsum.align.spans": ["TokenSpan", "merge_tokens"],
+    "pathsum.align.transducer": ["rnnt_align"],
+    "pathsum.losses.ctc": ["ctc_loss", "ctc_occupancy"],
+    "pathsum.losses.transducer.full": ["multiblank_rnnt_loss", "rnnt_loss", "tdt_loss"],
+    "pathsum.losses.transducer.joint": ["joint_rnnt_loss"],
+    "pathsum.losses.transducer.pruned": ["prune", "prune_ranges", "pruned_rnnt_loss"],
+    "pathsum.losses.transducer.simple": ["simple_rnnt_loss"],
+    "pathsum.ops.logsumexp": ["logsumexp"],
+    "pathsum.ops.topk": ["topk"],
+    "pathsum.search.beam": ["Hypothesis", "beam_search"],
+    "pathsum.search.step": ["beam_step"],
+}
+"""Where each name is defined. The other names are subpackages."""
+
+if TYPE_CHECKING:
+    from pathsum import nn, search, wfst
+    from pathsum.align.forced import forced_align
+    from pathsum.align.lines import LineAlignment, align_lines
+    from pathsum.align.spans import TokenSpan, merge_tokens
+    from pathsum.align.transducer import rnnt_align
+    from pathsum.losses.ctc import ctc_loss, ctc_occupancy
+    from pathsum.losses.transducer.full import multiblank_rnnt_loss, rnnt_loss, tdt_loss
+    from pathsum.losses.transducer.joint import joint_rnnt_loss
+    from pathsum.losses.transducer.pruned import prune, prune_ranges, pruned_rnnt_loss
+    from pathsum.losses.transducer.simple import simple_rnnt_loss
+    from pathsum.ops.logsumexp import logsumexp
+    from pathsum.ops.topk import topk
+    from pathsum.search.beam import Hypothesis, beam_search
+    from pathsum.search.step import beam_step
+else:
+
+    def __getattr__(name: str) -> object:
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        for module, names in _MODULES.items():
+            if name in names:
+                return globals().setdefault(name, getattr(importlib.import_module(module), name))
+        return importlib.import_module(f"{__name__}.{name}")
+
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]
