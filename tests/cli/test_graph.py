@@ -13,7 +13,7 @@ from pathsum.wfst import Decoder, Graph
 from pathsum.wfst.arcs import Fst, rows
 from pathsum.wfst.building import lexicon as lexicons
 from pathsum.wfst.building import topology
-from tests.graphs import SAVED_AS, frames
+from tests.graphs import SAVED_AS, SPELLING, frames
 from tests.reference import wfst as reference
 
 pytest.importorskip("kaldifst", reason="needs the graph extra")
@@ -91,6 +91,37 @@ def test_an_unknown_word_is_spelled_at_its_cost(build):
     assert dear.cost - cheap.cost == pytest.approx(2.5, abs=2e-3)
 
 
+def test_a_built_graph_has_a_scale_of_two(build):
+    scores = frames("A", ["_", *LETTERS[1:]])
+    (exact, lower) = Decoder(build()).decode(torch.cat([scores, scores - 1]))
+    assert lower.cost - exact.cost == pytest.approx(2)
+
+
+def test_a_spare_last_column_is_not_ignored_where_the_blank_is_padding(build):
+    with pytest.raises(ValueError, match="has 29 columns, but the graph has 28 tokens, with <pad> as its blank"):
+        Decoder(build()).decode(torch.zeros(1, 1, len(LETTERS) + 1))
+
+
+@pytest.mark.parametrize("name", ["out", "missing"])
+def test_only_our_own_files_are_replaced(build, capsys, name):
+    Path(name).write_text("notes")
+    assert build("--left-out", "missing") is None
+    assert f"{name}: exists" in capsys.readouterr().err
+    assert Path(name).read_text() == "notes"
+    assert build("--left-out", "missing", "--overwrite")
+    Path("out").write_bytes(SPELLING.read_bytes())
+    assert best(build("--left-out", "missing", lm=unigrams(["zoo"])), "Z O _ O").words == (1,)
+    assert Path("missing").read_text() == ""
+
+
+@pytest.mark.parametrize("lexicon", [None, "\v \v\ną ą\n"])
+def test_an_encoding_and_a_word_that_is_a_vertical_tab(build, lexicon):
+    lm, tokens = unigrams(["\v\t-0.5", "ą"]), ["<blk>", "|", "\v", "ą"]
+    graph = build("--encoding", "cp1250", lm=lm, tokens=tokens, lexicon=lexicon, saved=lambda t: t.encode("cp1250"))
+    (found,) = Decoder(graph).decode(frames("1 | 2", ["_", "|", "1", "2"]))
+    assert (found.spellings, found.words) == (("\v", "ą"), (1, 2))
+
+
 def test_an_added_word_can_be_boosted(build):
     graph = build("--add-word", "Ann", "--add-word", "ALL", "--unknown-cost", "inf", lexicon="a A\nan A N\nall A L L")
     assert list(graph.words.values()) == ["<eps>", "a", "an", "all", "Ann"]
@@ -135,7 +166,7 @@ def test_the_topology_reads_every_labelling_by_ctcs_rule(monkeypatch, most_copie
         plain = reference.Fst([*arcs, (0, 1, 0, 0, 0.1), (1, 2, 0, 0, -0.1)], {2: 0.5})
         sources, destinations, labels, words, weights = map(np.array, zip(*plain.arcs, strict=True))
         fst = Fst(sources, rows(labels, words, weights, destinations), np.array([math.inf, math.inf, 0.5]), 0)
-        graph = Graph._of(topology.with_ctc(fst, np.arange(5) - 1, 0), None, 0, None, ())
+        graph = Graph._of(topology.with_ctc(fst, np.arange(5) - 1, 0), None, None, 0, None, ())
         scores = torch.nn.functional.one_hot(labellings).float().log()
         for labelling, found in zip(labellings, Decoder(graph, beam=math.inf).decode(scores), strict=True):
             said = [token for token in labelling.unique_consecutive().tolist() if token]
@@ -157,7 +188,7 @@ def test_the_topology_reads_every_labelling_by_ctcs_rule(monkeypatch, most_copie
         ([], {"lm": BIGRAMS.replace("-0.2\t", "nan ")}, "line 16: 'nan' is not the logarithm"),
         ([], {"lm": BIGRAMS.replace("\tall", "\ta")}, "line 11: the word 'a' is listed twice"),
         ([], {"lm": BIGRAMS.replace("<s>", "s")}, "has no 1-gram for <s>"),
-        ([], {"saved": lambda text: text.encode("cp1252")}, "lm, line 12: is not text in UTF-8"),
+        ([], {"saved": lambda text: text.encode("cp1252")}, "lm, line 12: the byte 0xE9 is not text in UTF-8"),
         ([], {"lexicon": "a A\nan\n"}, "lexicon, line 2: 'an' has no tokens"),
         ([], {"lexicon": "a 1.0 A\n"}, "lexicon, line 1: '1.0' is not a token"),
         ([], {"tokens": ["A", "B"]}, "has none of the usual blanks"),
@@ -213,7 +244,7 @@ def test_the_shared_model_beats_greedy_decoding(shared, tmp_path):
     scoring = pytest.importorskip("pathsum.speech.scoring")
     assert main(["graph", "build", "--lm", str(shared / "graph" / "lm.arpa.gz"), "-o", str(tmp_path / "g")]) == 0
     clips = np.load(shared / "speech" / "emissions.npz")
-    decoder, errors = Decoder(Graph.read(tmp_path / "g"), acoustic_scale=2), 0
+    decoder, errors = Decoder(Graph.read(tmp_path / "g")), 0
     for name, words in zip(clips, scoring.read_references(shared / "speech" / "text", list(clips)), strict=True):
         (found,) = decoder.decode(torch.tensor(clips[name])[None])
         errors += scoring.edit_distance(words, scoring.plain_words(found.text))

@@ -58,13 +58,14 @@ def lattice():
     return decoder.decode(torch.tensor([[[-1.5, -1, -9], [-9, -9, -0.25]]]), boost={"tö": 0.5})[0].lattice
 
 
-def test_a_graph():
-    graph = Graph.read(SAMPLES / "graph-1.graph")
+@pytest.mark.parametrize("sample", ["graph-1.graph", "graph-1-with-scale.graph"])
+def test_a_graph(sample):
+    graph = Graph.read(SAMPLES / sample)
     (found,) = Decoder(graph).decode(frames("_ A B | B B _ B A |", ["_", "|", "A", "B"]))
     assert (found.text, found.spans, found.reached_final) == ("ab bba", ((1, 3), (4, 9)), True)
-    assert [graph.words[word] for word in found.words] == ["ab", "<unk>"]
+    assert ([graph.words[word] for word in found.words], graph.acoustic_scale) == (["ab", "<unk>"], 2)
     graph.save("again")
-    check("again", "graph-1.graph")
+    check("again", "graph-1-with-scale.graph")
 
 
 def test_an_alignment(speech, alignment):

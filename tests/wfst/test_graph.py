@@ -2,6 +2,7 @@ import gzip
 import io
 import lzma
 import math
+import pickle
 import random
 import struct
 import zlib
@@ -12,7 +13,9 @@ import pytest
 import torch
 
 from pathsum.text import symbols
+from pathsum.text.vocabulary import Vocabulary
 from pathsum.wfst import Decoder, Graph, fst_text, openfst
+from pathsum.wfst.graph import read_for_model
 from tests.graphs import COLUMNS, SAVED_AS, SPELLING, ctc_fst, frames, graph_of, random_fst
 from tests.reference.wfst import Fst
 
@@ -146,7 +149,7 @@ def patched(at, layout, value):
         ("tiny.txt", lambda data: data + b"1 2 3\n", "line 15: has 3 fields"),
         ("tiny.txt", lambda data: data + b"1 -2 3 0\n", "line 15: '-2' is not a state"),
         ("tiny.txt", lambda data: data.replace(b"0.75", b"0,75"), "line 4: '0,75' is not a weight"),
-        ("tiny.txt", lambda data: data.replace(b"0.75", b"\xff"), "line 4: is not text in UTF-8"),
+        ("tiny.txt", lambda data: data.replace(b"0.75", b"\xff"), "line 4: the byte 0xFF is not text in UTF-8"),
         ("tiny_symbols.txt", bytes, "line 1: '<eps>' is no label, and no table of tokens was given"),
     ],
 )
@@ -198,6 +201,8 @@ def test_a_mangled_file_is_refused_or_decodes(tiny, tmp_path, name):
         ("<blk>\n \na\n", {0: "<blk>", 1: " ", 2: "a"}),
         ("_ 0\n  1\nno\u00a0break 2", {0: "_", 1: " ", 2: "no\u00a0break"}),
         ('{"<pad>": 0, "é": 1}', {0: "<pad>", 1: "é"}),
+        ("a\n\v\n\n", {0: "a", 1: "\v"}),
+        ("a\n\nb\n", "line 2: is empty, but in a list without ids"),
         ("a 0\nb\n", "line 2: 'b' is not a name and then its id"),
         ("a 0\nb 0\n", "line 2: gives the id 0 to 'b'"),
         ('{"a": 0,', "is not well-formed JSON"),
@@ -226,6 +231,7 @@ def test_symbol_files(tmp_path, text, expected):
         ({"columns": [0]}, "columns has 1 entries, but the graph has the label 1"),
         ({"columns": [0, -1]}, r"columns\[1\] is -1"),
         ({"blank": -1}, "blank is -1"),
+        ({"acoustic_scale": 0}, "acoustic_scale is 0"),
     ],
 )
 def test_bad_arcs(changes, message):
@@ -263,10 +269,66 @@ def test_word_times_by_their_first_tokens_or_by_their_labels_alone():
     tokens = ["_", "^a", "^b", "c"]
     fst, scores = ctc_fst([("^a c", 1), ("^b c c", 1)], tokens), frames("_ ^a ^a c _ ^b c _ c _", tokens)
     assert Decoder(graph_of(fst, blank=0, word_starts=[1, 2])).decode(scores)[0].spans == ((1, 4), (5, 9))
-    assert Decoder(graph_of(fst, blank=0)).decode(scores)[0].spans == ((1, 6), (6, 9))
-    assert Decoder(graph_of(fst)).decode(scores)[0].spans == ((0, 6), (6, 10))
+    initial = ctc_fst([("^a c", 0), ("^b c c", 0)], tokens)
+    assert Decoder(graph_of(initial, blank=0)).decode(scores)[0].spans == ((1, 4), (5, 9))
+
+
+@pytest.mark.parametrize(("place", "options"), [(0, {}), (0, {"word_starts": [1, 2]}), (1, {"blank": 0})])
+def test_no_spans_without_the_blank_or_where_labels_come_late_and_no_edges_are_known(place, options):
+    tokens = ["_", "^a", "^b", "c"]
+    graph = graph_of(ctc_fst([("^a c", place), ("^b c c", place)], tokens), words=["", "ac", "bcc"], **options)
+    decoder, scores = Decoder(graph, lattice_beam=3), frames("_ ^a ^a c _ ^b c _ c _", tokens)
+    decoder.advance([stream := decoder.open()], scores)
+    (found,) = decoder.decode(scores)
+    for each in (found, stream.finish(), *found.lattice.nbest(1), *pickle.loads(pickle.dumps(found.lattice)).nbest(1)):
+        assert (each.text, each.spans) == ("ac bcc", None)
+    assert found.lattice.confidences() == (1, 1)
+    fitted = read_for_model(graph, None, Vocabulary(("_", "\u2581a", "\u2581b", "c"), 0, None))
+    assert Decoder(fitted).decode(scores)[0].spans == ((1, 4), (5, 9))
+    assert Decoder(graph).decode(scores)[0].spans is None
+
+
+def test_a_graph_carries_its_acoustic_scale(tmp_path):
+    loop, scores = Fst([(0, 0, 1, 0, 0.0)], {0: 0.0}), -torch.ones(1, 1, 1)
+    graph_of(loop, acoustic_scale=0.25).save(tmp_path / "g")
+    saved = Graph.read(tmp_path / "g")
+    decoders = Decoder(graph_of(loop)), Decoder(saved), Decoder(saved, acoustic_scale=3)
+    assert [decoder.decode(scores)[0].cost for decoder in decoders] == [1, 0.25, 3]
+
+
+def test_save_replaces_only_our_own_files(tmp_path):
+    graph, path = graph_of(random_fst(1)), tmp_path / "g"
+    lattice = Decoder(graph, lattice_beam=1).decode(torch.zeros(1, 2, COLUMNS))[0].lattice
+    for data in (b"notes", SPELLING.read_bytes() + b"\n"):
+        for saved, name in [(graph, path), (lattice, tmp_path / "notes.txt")]:
+            name.write_bytes(data)
+            with pytest.raises(FileExistsError, match="overwrite=True"):
+                saved.save(name)
+            assert name.read_bytes() == data
+            saved.save(name, overwrite=True)
+            saved.save(name)
+            assert name.read_bytes() != data
+    path.write_bytes(SPELLING.read_bytes())
+    graph.save(path)
+    assert Graph.read(path).num_arcs == graph.num_arcs
+
+
+@pytest.mark.parametrize(("word", "encoding"), [("\v", None), ("a\fb", None), ("usiąść", "cp1250")])
+def test_a_word_survives_the_text_files(tmp_path, word, encoding):
+    (tmp_path / "g").write_text(f"0 1 1 {word} 0.5\n1\n", encoding or "utf-8")
+    (tmp_path / "words").write_text(f"<eps> 0\n{word} 1\n", encoding or "utf-8")
+    graph = Graph.read(tmp_path / "g", tmp_path / "words", encoding=encoding)
+    (found,) = Decoder(graph, lattice_beam=1).decode(torch.zeros(1, 1, 1))
+    assert (found.text, found.cost, found.lattice.oracle_errors(word)) == (word, 0.5, 0)
+
+
+def test_words_that_are_numbers_are_not_taken_for_ids(tmp_path):
+    (tmp_path / "g").write_text("0 1 1 7\n1\n")
+    assert Decoder(Graph.read(tmp_path / "g", ["<eps>", "7"])).decode(torch.zeros(1, 1, 1))[0].words == (1,)
+    with pytest.raises(ValueError, match="could be either names or ids of words"):
+        Graph.read(tmp_path / "g", ["<eps>", *"0123456789"])
 
 
 def test_a_word_on_a_loop_is_said_at_each_frame():
-    (found,) = Decoder(graph_of(Fst([(0, 0, 1, 7, 0.0)], {0: 0.0}))).decode(torch.zeros(1, 3, 1))
+    (found,) = Decoder(graph_of(Fst([(0, 0, 1, 7, 0.0)], {0: 0.0}), blank=1)).decode(torch.zeros(1, 3, 2))
     assert (found.text, found.spans) == ("7 7 7", ((0, 1), (1, 2), (2, 3)))

@@ -126,7 +126,7 @@ def test_a_second_search_starts_with_room_for_the_tokens_of_the_first(native, be
 def test_a_path_of_many_epsilons_is_read_whole(device):
     arcs = [(state, state + 1, 0, state + 1, -0.5) for state in range(14)]
     (found,) = Decoder(graph_of(Fst(arcs, {14: 0.0}), device)).decode(torch.zeros(1, 0, 1, device=device))
-    assert (found.words, found.cost, found.spans) == (tuple(range(1, 15)), -7, ((0, 0),) * 14)
+    assert (found.words, found.cost, found.spans) == (tuple(range(1, 15)), -7, None)
 
 
 def test_past_the_widest_search_is_an_error(native, monkeypatch):
@@ -216,6 +216,16 @@ def test_a_skipped_blank_still_parts_equal_tokens(device, threshold, skipped):
         (1, 1, 3, 8, 1, 1, 1, 8, 2, 1, 1, 1, 3, 8, 2),
     )
     assert (found.cost, found.statistics.skipped_frames) == (pytest.approx(0.015), skipped)
+
+
+def test_skipping_blanks_refuses_logits_but_not_padding(native):
+    graph = graph_of(ctc_fst([("A |", 0)], TOKENS), native, blank=0, separator=1)
+    decoder, scores = Decoder(graph, skip_blanks_above=0.99), frames("_ A | _", TOKENS).to(native)
+    scores[0, 3] += 5
+    assert decoder.decode(scores, [3])[0].words == (1,)
+    for call in (lambda: decoder.decode(scores), lambda: decoder.advance([decoder.open()], scores)):
+        with pytest.raises(ValueError, match=r"log_probs\[0, 3\] is 5, not 0: apply log_softmax"):
+            call()
 
 
 @pytest.mark.parametrize(

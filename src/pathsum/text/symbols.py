@@ -25,15 +25,26 @@ def _from_json(text: bytes) -> dict[int, str]:
     return table
 
 
+def _from_list(text: bytes) -> dict[int, str]:
+    """A line's place is its id. A line of one space is a name too, and an empty one could be a name that was lost."""
+    lines = text.rstrip(b" \t\n").split(b"\n")
+    names = [line if line == b" " else line.strip(b" \t") for line in lines]
+    if b"" in names:
+        raise ValueError(
+            f"line {names.index(b'') + 1}: is empty, but in a list without ids each line is a name: "
+            "remove it, or give each name its id"
+        )
+    return {key: name.decode() for key, name in enumerate(names)}
+
+
 def _from_lines(text: bytes) -> dict[int, str]:
-    lines = [(number, line) for number, line in enumerate(text.split(b"\n"), 1) if line.strip()]
-    if all(len(line.split()) == 1 for _, line in lines):
-        # Here a line's place is its id, so a line of one space is a name too.
-        names = [line.strip() or line for line in text.rstrip().split(b"\n") if line.strip() or line == b" "]
-        return {key: name.decode() for key, name in enumerate(names)}
+    split = reading.split_fields if b"\v" in text or b"\f" in text else bytes.split
+    lines = [(number, line) for number, line in enumerate(text.split(b"\n"), 1) if line.strip(b" \t")]
+    if lines and all(len(split(line)) == 1 for _, line in lines):
+        return _from_list(text)
     table: dict[int, str] = {}
     for number, line in lines:
-        fields = line.split()
+        fields = split(line)
         if len(fields) == 1 and line.startswith(b" "):  # The name is a space.
             fields.insert(0, b" ")
         if len(fields) != 2 or not fields[1].isdigit() or len(fields[1]) > 10 or int(fields[1]) >= 2**31:

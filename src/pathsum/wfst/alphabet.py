@@ -43,6 +43,10 @@ class Alphabet(NamedTuple):
     pieces: tuple[str, ...] | None = None
     """What each of them adds to the text of an unknown word."""
 
+    @property
+    def has_word_edges(self) -> bool:
+        return bool((self.roles & (BEGINS_WORD | ENDS_WORD)).any())
+
     def columns_of(self, labels: Iterable[int]) -> Array:
         """From the labels that users see."""
         table = np.zeros(self.labels.max() + 1, np.int64)

@@ -106,6 +106,19 @@ class Layout(NamedTuple):
     finals: Array
     cyclic: Epsilons | None
 
+    def delays_words(self, is_silent: Array) -> bool:
+        """Whether some path reads a token before its first word's label, as in a determinised graph."""
+        states = np.array([len(self.finals)])
+        seen = set(states.tolist())
+        while len(states):
+            arcs = self.arcs[ranges(self.bounds[2 * states], self.bounds[2 * states + 2] - self.bounds[2 * states])]
+            wordless = arcs[arcs[:, WORD] == 0]
+            if not is_silent[wordless[:, LABEL]].all():
+                return True
+            seen |= (reached := set(wordless[:, DESTINATION].tolist()) - seen)
+            states = np.array(list(reached), np.int64)
+        return False
+
     @staticmethod
     def of(fst: Fst) -> "Layout":
         states, count = len(fst.finals), len(fst.arcs)

@@ -13,11 +13,13 @@ from pathsum.kernels.wfst.layout import STREAM
 from pathsum.wfst import search, stream
 from pathsum.wfst.arcs import Array
 from pathsum.wfst.boosts import Bonuses, Boost, check_cycles
-from pathsum.wfst.graph import Graph
+from pathsum.wfst.graph import Graph, as_acoustic_scale
 from pathsum.wfst.hypothesis import Hypothesis, check_width, hypotheses
 from pathsum.wfst.partials import Partials
 
 _LARGEST = 1e30
+_MAX_LOG_TOTAL = 0.02
+"""Rounding, even to bfloat16, leaves a frame of log-probabilities below this."""
 _LATTICE_MARGIN = 0.01
 """The search prunes links in float32, so it keeps this much more. The host then cuts exactly."""
 
@@ -42,9 +44,11 @@ class Decoder:
         beam: a token survives a frame if it is no further than this behind the best. It may be inf.
         max_active: at most so many tokens survive a frame, the best ones.
         min_active: at least so many do, if there are as many.
+        acoustic_scale: the weight of the scores; by default the graph's own.
         lattice_beam: if given, each hypothesis has a lattice of the paths that are no further than this behind it.
         skip_blanks_above: a frame whose blank is more probable than this is read as a blank, and a run of such
-            frames costs the work of one. The graph must know its blank. At 1, nothing is skipped.
+            frames costs the work of one. It needs log-probabilities, and a graph that knows its blank.
+            At 1, nothing is skipped.
 
     >>> arcs = [(0, 0, 1, 0, 0.0), (0, 1, 2, 1, 0.5), (1, 1, 2, 0, 0.0), (1, 0, 1, 0, 0.0)]
     >>> graph = Graph.from_arcs(*zip(*arcs), {0: 0.0, 1: 0.0}, words={1: "ha"}, blank=0)
@@ -74,7 +78,7 @@ class Decoder:
         record["max_active"] = min(checks.int_in_range("max_active", max_active, 1), 2**30)
         record["min_active"] = min(checks.int_in_range("min_active", min_active, 0), record["max_active"].item())
         acoustic_scale = graph.acoustic_scale if acoustic_scale is None else acoustic_scale
-        record["scale"] = _amount("acoustic_scale", acoustic_scale, 1 / _LARGEST)
+        record["scale"] = as_acoustic_scale(acoustic_scale)
         record["penalty"] = word_penalty = _amount("word_penalty", word_penalty, -_LARGEST)
         if _amount("skip_blanks_above", skip_blanks_above, 0.5, 1) < 1:
             if graph._alphabet.blank is None:
@@ -145,9 +149,31 @@ class Decoder:
             )
         if (column := max(self._graph._most_column, int(self._first_record["blank"][0]))) >= vocabulary:
             raise ValueError(f"log_probs has {vocabulary} columns, but a label of the graph reads column {column}")
-        if lengths is None:
-            return scores, np.full(batch, frames)
-        return scores, checks.lengths_on_host("lengths", lengths, batch, frames)
+        tokens, blank = self._graph._alphabet.tokens, self._graph._alphabet.blank
+        if tokens and blank is not None and vocabulary == len(tokens) + 1 and "pad" in tokens[blank].lower():
+            raise ValueError(
+                f"log_probs has {vocabulary} columns, but the graph has {len(tokens)} tokens, with {tokens[blank]} as "
+                "its blank. If the last column is the blank, list it and build with --blank; if not, slice it off"
+            )
+        counts = (
+            np.full(batch, frames) if lengths is None else checks.lengths_on_host("lengths", lengths, batch, frames)
+        )
+        if self._first_record["blank"][0] >= 0 and scores.numel():
+            self._check_normalized(scores, counts)
+        return scores, counts
+
+    def _check_normalized(self, scores: Tensor, lengths: Array) -> None:
+        """Skipping takes the blank's score for a log-probability. Logits show in the frame where that is highest."""
+        blank, threshold = self._first_record[["blank", "sure_above"]][0].tolist()
+        on_blank = scores[:, :, blank].float().cpu().numpy()
+        is_skipped = (on_blank > threshold) & (on_blank < np.inf) & (np.arange(scores.shape[1]) < lengths[:, None])
+        if is_skipped.any():
+            index, frame = divmod(int(np.where(is_skipped, on_blank, -np.inf).argmax()), scores.shape[1])
+            if _MAX_LOG_TOTAL < (total := np.logaddexp.reduce(scores[index, frame].float().cpu().numpy())) < np.inf:
+                raise ValueError(
+                    f"skip_blanks_above needs natural log-probabilities, but the log-sum-exp of log_probs[{index}, "
+                    f"{frame}] is {total:.3g}, not 0: apply log_softmax"
+                )
 
     def _no_frames(self, count: int) -> tuple[Tensor, Array]:
         return torch.zeros((count, 1, 1), dtype=torch.float32, device=self._graph.device), np.zeros(count, np.int64)

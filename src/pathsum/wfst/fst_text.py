@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from pathsum._core.errors import quote
-from pathsum._core.reading import text_blocks
+from pathsum._core.reading import split_fields, text_blocks
 from pathsum.wfst.arcs import MAX_STATES, Array, Fst, host_kernels, rows
 
 
@@ -54,10 +54,16 @@ class _Labels:
     def resolve(self, lines: Array) -> Array:
         places = np.concatenate(self.places)
         known = {name: int(name) for name in self.seen if name.isdigit() and len(name) <= 10 and int(name) < 2**31}
-        if len(known) < len(self.seen) and self.table is not None:
-            named = {name.encode(): label for label, name in self.table.items()}
-            # A file of numbers with one slip in it should be told of that slip.
-            if len(self.seen.keys() & named) >= len(known):
+        if self.table is not None:
+            # As in OpenFst, a name that is listed twice has its first id.
+            named = {name.encode(errors="replace"): label for label, name in reversed(list(self.table.items()))}
+            matches = self.seen.keys() & named
+            if len(known) < len(self.seen):
+                # A file of numbers with one slip in it should be told of that slip.
+                known = named if len(matches) >= len(known) else known
+            elif len(matches) == len(known) and any(named[name] != label for name, label in known.items()):
+                if all(label in self.table for label in known.values()):
+                    raise ValueError(f"its labels could be either names or ids of {self.option}: use fstcompile on it")
                 known = named
         for place, name in enumerate(self.seen):
             if name not in known:
@@ -69,7 +75,7 @@ class _Labels:
 
 def _field_counts(block: bytes) -> Array:
     data = np.frombuffer(b" " + block + b"\n", np.uint8)
-    is_space = (data == 32) | ((data >= 9) & (data <= 13))
+    is_space = (data == 32) | (data == 9) | (data == 10)
     starts = np.flatnonzero(is_space[:-1] & ~is_space[1:])
     return np.diff(np.searchsorted(starts, np.flatnonzero(data == 10)), prepend=0)
 
@@ -98,7 +104,7 @@ def _any_block(first: int, block: bytes, inputs: _Labels, outputs: _Labels) -> t
             f"line {lines[i]}: has {counts[i]} fields, but in OpenFst's text an arc has 4 or 5, and a final state "
             "1 or 2"
         )
-    fields, at = np.array(block.split(), object), np.cumsum(counts) - counts
+    fields, at = np.array(split_fields(block.replace(b"\n", b" ")), object), np.cumsum(counts) - counts
     is_arc, has_weight, weights = counts >= 4, (counts == 2) | (counts == 5), np.zeros(len(counts))
     sources, destinations = _states(fields[at], lines), _states(fields[at[is_arc] + 1], lines[is_arc])
     last = fields[(at + counts - 1)[has_weight]]

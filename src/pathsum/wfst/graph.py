@@ -13,7 +13,7 @@ import torch
 from numpy.typing import ArrayLike
 
 from pathsum._core import checks, reading
-from pathsum.kernels.wfst.layout import LABEL, WORD, Tables
+from pathsum.kernels.wfst.layout import LABEL, SILENT, WORD, Tables
 from pathsum.text.symbols import Symbols, as_table
 from pathsum.text.vocabulary import Vocabulary, folded
 from pathsum.wfst import fst_text, openfst, saved
@@ -32,6 +32,12 @@ def _weights(name: str, values: Any) -> Array:
     if weights.ndim != 1:
         raise TypeError(f"{name} must be a list of numbers")
     return weights
+
+
+def as_acoustic_scale(value: float) -> float:
+    if not 1e-30 <= (scale := checks.as_float("acoustic_scale", value, -np.inf)) <= 1e30:
+        raise ValueError(f"acoustic_scale is {value}, but must be from 1e-30 to 1e+30")
+    return scale
 
 
 def _check_named(arcs: Array, words: dict[int, str] | None) -> None:
@@ -61,6 +67,9 @@ class Graph:
         self._folded: dict[str, list[int]] | None = None
         self._most_column = int(alphabet.columns.max())
         self._tables = self._tables_on(torch.device("cpu"))
+        self._has_spans = alphabet.blank is not None and (
+            alphabet.has_word_edges or not layout.delays_words(alphabet.roles & SILENT != 0)
+        )
 
     @staticmethod
     def _of(fst: Fst, scale: float | None, *options: Any) -> "Graph":
@@ -69,7 +78,7 @@ class Graph:
             layout,
             Alphabet.of(int(layout.arcs[:, LABEL].max()), *options),
             fst.words,
-            1.0 if scale is None else checks.as_float("acoustic_scale", scale),
+            1.0 if scale is None else as_acoustic_scale(scale),
         )
 
     @staticmethod
@@ -161,7 +170,7 @@ class Graph:
 
     @property
     def _vocabulary(self) -> WordTable:
-        return WordTable(self._alphabet, self._words)
+        return WordTable(self._alphabet, self._words, self._has_spans)
 
     def _ids_by_folded_name(self) -> dict[str, list[int]]:
         if self._folded is None:
@@ -232,9 +241,29 @@ def read_for_model(
     for token, column in vocabulary.ordinary.items():
         if (own := (alphabet.tokens or ())[column : column + 1]) and own[0].casefold() != token.casefold():
             raise ValueError(f"{name}: is for another model: its token {column} is {own[0]!r}, not {token!r}")
-    if alphabet.blank is None:
-        graph = copy.copy(graph)
+    graph = copy.copy(graph)
+    if alphabet.tokens is not None:
+        graph._alphabet = alphabet._replace(tokens=alphabet.tokens + vocabulary.names[len(alphabet.tokens) :])
+    elif alphabet.blank is None or not alphabet.has_word_edges:
         graph._alphabet = Alphabet.of(
             len(alphabet.columns) - 1, alphabet.columns, vocabulary.blank, vocabulary.separator, vocabulary.word_starts
         )
+    graph._has_spans = True  # A model that marks no word edges has its words cut at their labels.
     return graph
+
+
+def summary(graph: Graph) -> dict[str, str]:
+    """A graph's size, and what it knows of its labels."""
+    layout, alphabet = graph._layout, graph._alphabet
+    epsilons = np.count_nonzero(layout.arcs[:-1, LABEL] == 0)
+    return {
+        "states": f"{graph.num_states:,}, of which {np.isfinite(layout.finals).sum():,} are final",
+        "arcs": f"{graph.num_arcs:,}, and at most {np.diff(layout.bounds[:-1:2]).max():,} from one state",
+        "epsilons": f"{epsilons:,}, {'with' if layout.cyclic else 'without'} cycles",
+        "columns": f"{graph._most_column + 1:,}",
+        "blank": "not known" if alphabet.blank is None else f"column {alphabet.blank}",
+        "scale": f"{graph.acoustic_scale:g}",
+        "words": "not named" if graph.words is None else f"{len(graph.words.keys() - {0}):,}",
+        "open": "yes: it spells unknown words" if alphabet.spells(layout.arcs[:, LABEL]) else "no",
+        "memory": f"{sum(table.nbytes for table in graph._tables) / 1e6:,.1f} MB",
+    }

@@ -57,7 +57,7 @@ def hypotheses(graph: Graph, done: search.Searches, best: paths.Paths, lattice_b
     costs = streams["offset"] + np.where(is_final, streams["lowest_final"], streams["lowest"])
     costs[~is_alive] = np.where(streams["status"][~is_alive] == NOT_A_NUMBER, math.nan, math.inf)
     counts = streams[["frame", "skipped", "kept", "most_kept", "followed", "repeated"]].tolist()
-    readings = paths.read(best, streams["frame"], graph._vocabulary)
+    readings = paths.read(best, streams["frame"], vocabulary := graph._vocabulary)
     scales = Scales(float(streams["scale"][0]), 1.0, float(streams["penalty"][0]))
     ends = zip(costs.tolist(), is_final.tolist(), streams["skipped_score"].tolist(), strict=True)
     for reading, store, count, (cost, final, skipped) in zip(readings, done.stores, counts, ends, strict=True):
@@ -67,7 +67,7 @@ def hypotheses(graph: Graph, done: search.Searches, best: paths.Paths, lattice_b
                 graph, store.taken if math.isfinite(cost) else (), final, skipped, store.boost, scales, lattice_beam
             )
             lattice = Lattice(links, scales)
-        if graph._alphabet.blank is None:
-            reading = reading._replace(spans=None)  # type: ignore[arg-type]
-        found.append(Hypothesis(*reading, cost + bonus, bonus, final, Statistics(*count), lattice))
+        found.append(
+            Hypothesis(*reading.for_users(vocabulary), cost + bonus, bonus, final, Statistics(*count), lattice)
+        )
     return found

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import os
+import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -63,7 +64,7 @@ class Lattice:
         sums = [np.bincount(best.owners(), part[links]).tolist() for part in parts]
         readings = paths.read(best, frames, vocabulary)
         return [
-            Alternative(*reading, weight + acoustic, bonus, weight, acoustic)
+            Alternative(*reading.for_users(vocabulary), weight + acoustic, bonus, weight, acoustic)
             for reading, (weight, acoustic, bonus) in zip(readings, zip(*sums, strict=True), strict=True)
         ]
 
@@ -97,7 +98,7 @@ class Lattice:
 
     def oracle_errors(self, reference: str | Sequence[str]) -> int:
         """The fewest substitutions, insertions and deletions between any path's words and the reference's."""
-        words = reference.split() if isinstance(reference, str) else list(reference)
+        words = re.findall(r"[^ \t\r\n]+", reference) if isinstance(reference, str) else list(reference)
         if not all(isinstance(word, str) for word in words):
             raise TypeError("reference must be a text, or a list of its words as strings")
         return oracle.fewest_errors(self._links.trellis, self._links.vocabulary, words)

@@ -32,7 +32,7 @@ class Sentence:
     spellings: tuple[str, ...]
     """Each word's name. An unknown word has the spelling that was heard, and a graph without names gives ids."""
     spans: tuple[tuple[int, int], ...] | None
-    """Each word's first frame, and the frame after its last. None if the graph does not know its blank."""
+    """Each word's first frame, and the frame after its last. None if the graph does not tell them."""
     labels: tuple[int, ...] = dataclasses.field(repr=False)
     """Each frame's input label."""
     cost: float
@@ -51,6 +51,10 @@ class Reading(NamedTuple):
     spans: tuple[tuple[int, int], ...]
     labels: tuple[int, ...]
 
+    def for_users(self, vocabulary: WordTable) -> tuple[tuple[int, ...], tuple[str, ...], Any, tuple[int, ...]]:
+        """Spans that only run from one output label to the next can compare paths, but are not the words' times."""
+        return self if vocabulary.has_spans else (self.words, self.spellings, None, self.labels)
+
 
 def _cut(values: Iterable[Any], counts: Array) -> list[tuple[Any, ...]]:
     items = tuple(values)
@@ -65,7 +69,7 @@ def _cut_labels(labels: Array, counts: Array) -> list[tuple[int, ...]]:
 
 def read(paths: Paths, frames: Array, vocabulary: WordTable) -> list[Reading]:
     """`frames` is where each path ends. An empty path has no words and no labels."""
-    alphabet, names = vocabulary
+    alphabet, names, _ = vocabulary
     frames, counts = frames * (paths.counts > 0), np.empty(len(frames), np.int64)
     labels, spelled = np.empty(frames.sum(), np.int32), np.empty(len(paths.steps), np.int32)
     words = np.empty((4, np.count_nonzero(paths.steps[:, 1])), np.int64)

@@ -29,6 +29,15 @@ def holds_one(path: Path) -> bool:
         return bool(file.peek(len(MAGIC)).startswith(MAGIC))
 
 
+def is_intact(path: Path) -> bool:
+    """Whether this is a graph file as pathsum wrote it, by its magic and its checksum."""
+    if not path.is_file() or path.stat().st_size < _HEAD.size:
+        return False
+    data = np.memmap(path, mode="r").data
+    magic, _, checksum, _ = _HEAD.unpack_from(data)
+    return bool(magic == MAGIC and zlib.crc32(data[_HEAD.size :]) == checksum)
+
+
 def write(
     path: Path, layout: Layout, alphabet: Alphabet, words: dict[int, str] | None, scale: float, overwrite: bool
 ) -> None:
@@ -48,7 +57,7 @@ def write(
         size += -size % _ALIGNMENT + table.nbytes
     for part in parts:
         check = zlib.crc32(part, check)
-    with writing.atomic_write(path, overwrite=overwrite) as file:
+    with writing.atomic_write(path, overwrite=overwrite or is_intact(path)) as file:
         file.writelines([_HEAD.pack(MAGIC, VERSION, check, len(text)), *parts])
 
 
@@ -79,9 +88,11 @@ def read(file: Any, may_map: bool) -> tuple[Layout, Alphabet, dict[int, str] | N
         alphabet = Alphabet(columns, roles, labels, blank, *map(_strings, map(description.get, ("tokens", "pieces"))))
         words = None if pairs is None else {int(key): name for key, name in pairs}
         _strings(words and words.values())
+        # Files without a scale: only a built graph has tokens, and it was built for a scale of 2.
         scale = float(description.get("acoustic_scale", 1 if alphabet.tokens is None else 2))
         is_whole = (
             at == len(data)
+            and 0 < scale < np.inf
             and len(columns) == len(roles) == len(labels) > arcs[:, LABEL].max()
             and (columns[0], roles[0]) == (-1, SILENT)
             and columns[1:].min(initial=0) >= 0

@@ -11,6 +11,8 @@ class WordTable(NamedTuple):
 
     alphabet: Alphabet
     words: dict[int, str] | None
+    has_spans: bool
+    """Whether the frames of a path's words can be told."""
 
     def name(self, word: int) -> str:
         return str(word) if self.words is None else self.words[word]

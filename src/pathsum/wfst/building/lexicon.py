@@ -42,14 +42,14 @@ def alphabet(tokens: Vocabulary, pieces: tuple[str, ...]) -> Alphabet:
     return Alphabet._make((*tables, tokens.blank, tokens.names, pieces))
 
 
-def read(path: Path, tokens: Vocabulary) -> Spell:
+def read(path: Path, tokens: Vocabulary, encoding: str | None = None) -> Spell:
     """Lines of a word and its tokens. A word is looked for as written, and then in any letter case."""
     known = {name.encode(): column for column, name in enumerate(tokens.names) if column != tokens.blank}
     exact: dict[str, list[Spelling]] = collections.defaultdict(list)
     alike: dict[str, list[Spelling]] = collections.defaultdict(list)
     with reading.open_compressed(path) as file:
         fault = "is empty"
-        for number, (word, *names) in reading.fields_by_line(file):
+        for number, (word, *names) in reading.fields_by_line(file, encoding):
             if not names:
                 raise ValueError(f"line {number}: {errors.quote(word)} has no tokens after it")
             if all(name in known for name in names):
@@ -64,7 +64,12 @@ def read(path: Path, tokens: Vocabulary) -> Spell:
 
 
 def speller(
-    tokens: Vocabulary, by_tokenizer: Callable[[str], list[int] | None] | None, path: Path | None, added: Sequence[str]
+    tokens: Vocabulary,
+    by_tokenizer: Callable[[str], list[int] | None] | None,
+    path: Path | None,
+    *,
+    added: Sequence[str],
+    encoding: str | None,
 ) -> Spell:
     """By the lexicon at `path`. Without one, or for an added word that it lacks: by characters, or the tokenizer."""
 
@@ -75,7 +80,7 @@ def speller(
 
     if path is None:
         return spell
-    listed = read(path, tokens)
+    listed = read(path, tokens, encoding)
     return lambda word: listed(word) or (spell(word) if word in added else [])
 
 

@@ -1,5 +1,6 @@
 """The steps from an ARPA file to a graph."""
 
+import math
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,7 +12,7 @@ from pathsum.text.vocabulary import Vocabulary, folded, is_marker
 from pathsum.wfst import openfst
 from pathsum.wfst.arcs import Fst, Layout
 from pathsum.wfst.building import lexicon, topology, unknown
-from pathsum.wfst.building.arpa import LanguageModel
+from pathsum.wfst.building.grammar import Grammar
 from pathsum.wfst.graph import Graph
 
 with needs_extra("graph"):
@@ -19,6 +20,8 @@ with needs_extra("graph"):
     import kaldilm  # noqa: F401 (another process uses it)
 
 UNKNOWN_WORD = "<unk>"
+ACOUSTIC_SCALE = 2.0
+"""A CTC model knows some of the language itself, so the language model gets the usual half weight."""
 ADDED_COST = 12.0
 """Of a word that the user adds: about that of a rare word in a model of ordinary speech."""
 _WEIGHT_STEP = 2.0**-12
@@ -53,15 +56,21 @@ def _in_the_case_of(words: list[str], pieces: tuple[str, ...]) -> tuple[str, ...
 
 
 def build(
-    arpa: Path, tokens: Vocabulary, spell: lexicon.Spell, unknown_cost: float | None, added: Sequence[str]
+    arpa: Path,
+    tokens: Vocabulary,
+    spell: lexicon.Spell,
+    *,
+    unknown_cost: float,
+    added: Sequence[str],
+    encoding: str | None,
 ) -> Built:
-    """`unknown_cost` is what a word outside the model costs beside its spelling. None forbids such words."""
+    """`unknown_cost` is what a word outside the model costs beside its spelling. inf forbids such words."""
     for word in added:
-        if word.split() != [word] or not lexicon.trimmed(spell(word), tokens.separator):
+        if set(word) & set(" \t\r\n") or not lexicon.trimmed(spell(word), tokens.separator):
             raise ValueError(f"the word to add, {word!r}, must be one word that the lexicon or the tokens can spell")
-    is_open = unknown_cost is not None and bool(tokens.ordinary)
+    is_open = unknown_cost < math.inf and bool(tokens.ordinary)
     with tempfile.TemporaryDirectory(prefix="pathsum-") as name:
-        model = LanguageModel(arpa, Path(name), [ADDED_COST] * len(added) + [unknown_cost or 0.0])
+        model = Grammar(arpa, Path(name), [ADDED_COST] * len(added) + [unknown_cost] * is_open, encoding)
         listed = [word for word in model.words if word.casefold() not in (UNKNOWN_WORD, "[unk]", "<eps>")]
         spellings = {word: lexicon.trimmed(spell(word), tokens.separator) for word in (*listed, *added)}
         if not (kept := [word for word in listed if spellings[word]]):
@@ -73,7 +82,7 @@ def build(
         words = ["<eps>", *named, *[UNKNOWN_WORD] * is_open]
         entries = [(word, spelling) for word, text in enumerate(named, 1) for spelling in spellings[text]]
         spelling = lexicon.transducer(entries, tokens, len(words) - 1 if is_open else None, len(words))
-        fst = _composed(spelling, model.transducer(kept, new + [len(added)] * is_open), Path(name))
+        fst = _composed(spelling, model.to_fst(kept, new + [len(added)] * is_open), Path(name))
     if not len(fst.finals):
         raise ValueError(f"{arpa}: no sentence of the words that can be spelled is possible")
     fst.arcs[fst.arcs[:, LABEL] > lexicon.unknown_label(tokens), LABEL] = 0
@@ -81,6 +90,9 @@ def build(
         fst = unknown.with_spelling(fst, tokens, [spelling for _, spelling in entries])
     alphabet = lexicon.alphabet(tokens, _in_the_case_of(kept, tokens.pieces))
     graph = Graph(
-        Layout.of(topology.with_ctc(fst, alphabet.columns, tokens.blank)), alphabet, dict(enumerate(words)), 2.0
+        Layout.of(topology.with_ctc(fst, alphabet.columns, tokens.blank)),
+        alphabet,
+        dict(enumerate(words)),
+        ACOUSTIC_SCALE,
     )
     return Built(graph, [word for word in listed if not spellings[word]])
