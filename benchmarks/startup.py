@@ -10,9 +10,9 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from pathsum.warmup.sample_inputs import EXERCISES
+from pathsum.warmup.sample_inputs import SAMPLE_CALLS
 
-CASES = ["import pathsum", "pathsum --help", *EXERCISES]
+CASES = ["import pathsum", "pathsum --help", *SAMPLE_CALLS]
 IMPORT = """
 import time, torch
 start = time.perf_counter()
@@ -21,11 +21,11 @@ print(time.perf_counter() - start)
 """
 FIRST_CALL = """
 import time, torch
-from pathsum.warmup.sample_inputs import EXERCISES, Inputs
+from pathsum.warmup.sample_inputs import SAMPLE_CALLS, Inputs
 x = torch.randn(8, 8, device="{device}", requires_grad=True)
 (x @ x).backward(x)
 start = time.perf_counter()
-assert all(result.isfinite().all() for result in EXERCISES["{function}"](Inputs(x.device))())
+assert all(result.isfinite().all() for result in SAMPLE_CALLS["{function}"](Inputs(x.device))())
 print(time.perf_counter() - start)
 """
 CORES_A_PROCESS = 2
@@ -54,4 +54,4 @@ def rows(device, cases):
         if case in cases and device.type == "cpu":
             found.append({"case": case, "warm_seconds": statistics.median(seconds() for _ in range(5))})
     with ThreadPoolExecutor(max(len(os.sched_getaffinity(0)) // CORES_A_PROCESS, 1)) as pool:
-        return [*found, *pool.map(lambda case: _first_calls(case, device), filter(EXERCISES.get, cases))]
+        return [*found, *pool.map(lambda case: _first_calls(case, device), filter(SAMPLE_CALLS.get, cases))]

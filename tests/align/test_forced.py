@@ -33,13 +33,13 @@ def scheme(request, device, interpreted, monkeypatch):
     if pathsum.kernels.backend(device) == "cpu":
         if request.param == "groups of tiles":
             pytest.skip("only the GPU groups its tiles")
-        monkeypatch.setattr(module, "LEAST_SPAN", 1024 if request.param == "one pass" else 1)
+        monkeypatch.setattr(module, "MIN_SPAN", 1024 if request.param == "one pass" else 1)
     elif request.param != "one pass":
         monkeypatch.setattr(module, "MAX_LANES", 0)
         monkeypatch.setattr(module, "TILE_LANES", 4 if interpreted else 32)
         monkeypatch.setattr(module, "strip_shape", lambda lanes: (2, 1))
         monkeypatch.setattr(module, "TILE_FRAMES", 8 if interpreted else 24)
-        monkeypatch.setattr(module, "WALKED_ROWS", 1 if interpreted else 3)
+        monkeypatch.setattr(module, "TRACED_ROWS", 1 if interpreted else 3)
         monkeypatch.setattr(module, "BOUNDARY_BYTES", 2**30 if request.param == "tiles" else 0)
 
 

@@ -15,6 +15,12 @@ def test_a_score_of_minus_infinity_stays_in_its_span():
     assert [span.score for span in spans] == [-torch.inf, -1.0]
 
 
+def test_torchaudios_keywords_and_assigning_to_a_span():
+    (span,) = merge_tokens(tokens=torch.tensor([0, 2, 2]), scores=torch.ones(3), blank=0)
+    span.start, span.end = span.start + 10, span.end + 20
+    assert span == TokenSpan(token=2, start=11, end=23, score=1.0)
+
+
 def test_no_frames():
     assert merge_tokens(torch.zeros(0, dtype=torch.long), torch.zeros(0)) == []
 
@@ -24,7 +30,7 @@ def test_no_frames():
     [
         ((torch.ones(1, 2).long(), torch.ones(1, 2)), "one utterance's"),
         ((torch.ones(2).long(), torch.ones(3)), "one utterance's"),
-        ((torch.ones(2), torch.ones(2)), "whole numbers"),
+        ((torch.ones(2), torch.ones(2)), "integers"),
         (([1], [1.0]), "must be tensors"),
         ((torch.ones(2).long(), torch.ones(2), -1), "count it from the start"),
     ],

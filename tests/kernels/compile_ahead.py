@@ -62,7 +62,7 @@ def loss_calls():
 def line_calls():
     kernels, scores = pathsum.kernels.load("lines", torch.device("cuda")), torch.zeros(2000, 4)
     lanes = torch.zeros(4, kernels.TILE_LANES, dtype=torch.int32)
-    layout.best_states(kernels, layout.Problem(scores, scores.double(), lanes), 1)
+    layout.best_states(kernels, layout.Trellis(scores, scores.double(), lanes), 1)
 
 
 def joiner_calls():

@@ -6,12 +6,13 @@ import subprocess
 import sys
 from pathlib import Path
 
+import grimp
 import numba
 import pytest
 
 import pathsum
 from pathsum.cli import main
-from pathsum.kernels.common.cpu.cache import DiskCache
+from pathsum.kernels.common.cpu.cache import SOURCES, DiskCache
 from pathsum.kernels.common.cpu.launch import kernel, step
 
 AT_ONCE = """
@@ -47,6 +48,16 @@ def compiles(*values):
     fresh = kernel(double)
     assert [fresh(value) for value in values] == [2 * value for value in values]
     return fresh.stats.cache_misses.total()
+
+
+def test_the_key_covers_every_file_that_a_cpu_kernel_can_depend_on():
+    graph, root = grimp.build_graph("pathsum", cache_dir=None), Path(pathsum.__file__).parents[1]
+    hashed = {".".join(path.relative_to(root).with_suffix("").parts).removesuffix(".__init__") for path in SOURCES}
+    compiled = graph.find_modules_that_directly_import("pathsum.kernels.common.cpu.launch")
+    assert {"pathsum.kernels.topk.cpu", "pathsum.kernels.wfst.cpu"} <= compiled <= hashed
+    imported = set().union(*map(graph.find_modules_directly_imported_by, hashed - {DiskCache.__module__}))
+    assert imported <= hashed
+    assert not [name for name in hashed if ".gpu" in name]
 
 
 def test_a_damaged_file_is_replaced(folder):

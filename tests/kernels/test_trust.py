@@ -10,12 +10,12 @@ import pytest
 import torch
 
 import pathsum
-from pathsum.warmup.run import warm
-from pathsum.warmup.sample_inputs import EXERCISES, Inputs
+from pathsum.warmup import warm_up
+from pathsum.warmup.sample_inputs import SAMPLE_CALLS, Inputs
 
 CPU = torch.device("cpu")
 WITHOUT_KERNELS = {"merge_tokens", "prune", "prune_ranges"}
-every_function = pytest.mark.parametrize("function", EXERCISES)
+every_function = pytest.mark.parametrize("function", SAMPLE_CALLS)
 
 
 @pytest.fixture(autouse=True)
@@ -28,14 +28,14 @@ def bits(results):
     return [result.cpu().numpy().tobytes() for result in results]
 
 
-def test_every_function_with_kernels_has_an_exercise():
+def test_every_function_with_kernels_has_a_sample_call():
     functions = {name for name in pathsum.__all__ if name.islower() and callable(getattr(pathsum, name))}
-    assert functions - set(EXERCISES) == WITHOUT_KERNELS
+    assert functions - set(SAMPLE_CALLS) == WITHOUT_KERNELS
 
 
 @every_function
 def test_a_hundred_repeats_give_the_same_bits(card, function):
-    call = EXERCISES[function](Inputs(card, batch=5, frames=330, labels=150, vocabulary=203))
+    call = SAMPLE_CALLS[function](Inputs(card, batch=5, frames=330, labels=150, vocabulary=203))
     first = call()
     for _ in range(100):
         assert all(map(torch.equal, call(), first))
@@ -46,7 +46,7 @@ def test_a_hundred_repeats_give_the_same_bits(card, function):
     [("topk", 4, 512, 1, 32_000), ("ctc_loss", 3, 3000, 1400, 40), ("forced_align", 2, 5000, 2100, 32)],
 )
 def test_so_do_the_kernels_of_large_input(card, function, batch, frames, labels, vocabulary):
-    call = EXERCISES[function](Inputs(card, torch.float32, batch, frames, labels, vocabulary))
+    call = SAMPLE_CALLS[function](Inputs(card, torch.float32, batch, frames, labels, vocabulary))
     first = call()
     for _ in range(100):
         assert all(map(torch.equal, call(), first))
@@ -55,12 +55,12 @@ def test_so_do_the_kernels_of_large_input(card, function, batch, frames, labels,
 @every_function
 def test_work_goes_to_the_current_stream(card, function):
     """A kernel on the default stream would queue behind the sleep, and be too late for its readers."""
-    expected = bits(EXERCISES[function](Inputs(card))())
+    expected = bits(SAMPLE_CALLS[function](Inputs(card))())
     with torch.cuda.stream(torch.cuda.Stream()):
         torch.manual_seed(1)
-        EXERCISES[function](Inputs(card))()  # Memory is reserved now, and holds other results.
+        SAMPLE_CALLS[function](Inputs(card))()  # Memory is reserved now, and holds other results.
         torch.manual_seed(0)
-        call = EXERCISES[function](Inputs(card))
+        call = SAMPLE_CALLS[function](Inputs(card))
         with torch.cuda.stream(torch.cuda.default_stream()):
             torch.cuda._sleep(500_000_000)
         assert bits(call()) == expected
@@ -82,13 +82,13 @@ def compiled_kernels():
 @every_function
 def test_after_a_warmup_changing_shapes_compile_nothing_and_keep_no_memory(native, function):
     largest, sizes = Inputs(native, batch=1, labels=70), random.Random(0)
-    warm(function, largest)
+    warm_up(function, largest)
     gc.collect()
     before = compiled_kernels(), torch.cuda.memory_allocated()
     for _ in range(2000 if native.type == "cuda" else 10):
         labels = sizes.randint(1, largest.labels)
         shape = {"batch": sizes.randint(1, 6), "labels": labels, "frames": 2 * labels + sizes.randint(0, 40)}
-        EXERCISES[function](dataclasses.replace(largest, **shape))()
+        SAMPLE_CALLS[function](dataclasses.replace(largest, **shape))()
     gc.collect()
     assert before[0]
     assert (compiled_kernels() - before[0], torch.cuda.memory_allocated()) == (set(), before[1])
@@ -100,7 +100,7 @@ def calls(monkeypatch):
     monkeypatch.setattr("pathsum.kernels.common.cpu.launch.WORK_PER_THREAD", 1)
     threads = torch.get_num_threads()
     torch.set_num_threads(2)
-    yield [exercise(Inputs(CPU, batch=3)) for exercise in EXERCISES.values()]
+    yield [make_call(Inputs(CPU, batch=3)) for make_call in SAMPLE_CALLS.values()]
     torch.set_num_threads(threads)
 
 

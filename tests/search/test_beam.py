@@ -140,7 +140,7 @@ def test_nan_no_path_and_no_sentences(device):
         ({"prefixes": [[], [1, 0]]}, r"prefixes\[1\] goes on after an end token"),
         ({"prefixes": [[0] * 5, []]}, "has 5 tokens, but max_length is 4"),
         ({"prefixes": [0, 0]}, r"prefixes\[0\] must be a list of tokens"),
-        ({"start": [[0], [0]]}, "start must hold one whole number for each sentence"),
+        ({"start": [[0], [0]]}, "start must hold one integer for each sentence"),
         ({"state": {"keys": torch.zeros(3, 1)}}, r"state\['keys'\] has shape \(3, 1\), but must have 2 rows"),
         ({"state": [object()]}, r"state\[0\] is a object: pass reorder="),
         ({"step": lambda tokens, state: torch.zeros(10, 3)}, r"step must return \(logits, state\)"),

@@ -13,12 +13,12 @@ from torch import Tensor
 from pathsum import kernels
 from pathsum._core import checks, dispatch
 from pathsum.align.spans import TokenSpan
-from pathsum.kernels.lines.layout import JUMP, KIND, LINE_GAP, MAY_SKIP, TOKEN, WORD_GAP, Problem, best_states
+from pathsum.kernels.lines.layout import JUMP, KIND, LINE_GAP, MAY_SKIP, TOKEN, WORD_GAP, Trellis, best_states
 
 MAX_CELLS = 2**43
 """Frames times labels: a day of speech, in letters, has two thirds of this."""
 
-Whole = NDArray[np.int64]
+IntArray = NDArray[np.int64]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,7 +46,7 @@ def _check_label(name: str, label: float, vocabulary: int, blank: int) -> None:
         raise ValueError(f"{name} is {label:.15g}, but the vocabulary has {vocabulary} entries (0 to {vocabulary - 1})")
 
 
-def _labels(name: str, values: checks.IntsLike, vocabulary: int, blank: int) -> Whole:
+def _labels(name: str, values: checks.IntsLike, vocabulary: int, blank: int) -> IntArray:
     given = checks.as_tensor(name, values).detach().cpu().double().numpy()
     if given.ndim != 1:
         raise ValueError(f"{name} must be a list of labels, but has shape {given.shape}")
@@ -56,7 +56,7 @@ def _labels(name: str, values: checks.IntsLike, vocabulary: int, blank: int) -> 
 
 
 def _lanes(
-    labels: Whole, bounds: Whole, follows_gap: NDArray[np.bool_], skip_lines: bool, width: int
+    labels: IntArray, bounds: IntArray, follows_gap: NDArray[np.bool_], skip_lines: bool, width: int
 ) -> NDArray[np.int32]:
     count, gaps = len(labels), np.unique(bounds)
     lanes = np.zeros((4, (count // width + 1) * width), np.int32)
@@ -82,8 +82,10 @@ def _fillers(
     return torch.nn.functional.pad(torch.stack(columns, 1), (0, 0, 0, 1)), pause
 
 
-def _result(states: Whole, picked: Tensor, is_speech: NDArray[np.bool_], labels: Whole, bounds: Whole) -> LineAlignment:
-    scores = picked.cpu().numpy()
+def _result(
+    states: IntArray, path_scores: Tensor, is_speech: NDArray[np.bool_], labels: IntArray, bounds: IntArray
+) -> LineAlignment:
+    scores = path_scores.cpu().numpy()
     starts = np.flatnonzero(np.diff(states, prepend=-1))
     ends, is_label = np.append(starts[1:], len(states)), states[starts] % 2 == 1
     with np.errstate(over="ignore"):
@@ -91,7 +93,7 @@ def _result(states: Whole, picked: Tensor, is_speech: NDArray[np.bool_], labels:
     lanes = states[starts[is_label]] // 2
     columns = (labels[lanes], starts[is_label], ends[is_label], means[is_label])
     spans = tuple(itertools.starmap(TokenSpan, zip(*(column.tolist() for column in columns), strict=True)))
-    # Gaps that only skipped lines part are one gap.
+    # Gaps that only skipped lines separate are one gap.
     speech = np.flatnonzero(is_speech)
     stretch = np.searchsorted(starts[is_label], speech)
     firsts, lasts = speech[np.diff(stretch, prepend=-1) > 0], speech[np.diff(stretch, append=len(spans) + 1) > 0]
@@ -99,7 +101,7 @@ def _result(states: Whole, picked: Tensor, is_speech: NDArray[np.bool_], labels:
         tuple(spans[a:b] for a, b in itertools.pairwise(np.searchsorted(lanes, bounds).tolist())),
         tuple(zip(firsts.tolist(), (lasts + 1).tolist(), strict=True)),
         math.fsum(scores.tolist()),
-        picked,
+        path_scores,
     )
 
 
@@ -159,8 +161,10 @@ def align_lines(
     backend = kernels.load("lines", scores.device)
     fillers, pause = _fillers(scores, blank, separator, penalties)
     lanes = torch.from_numpy(_lanes(labels, bounds, follows_gap, skip_lines, backend.TILE_LANES)).to(scores.device)
-    states = best_states(backend, Problem(scores, fillers, lanes), len(labels)).long()
+    states = best_states(backend, Trellis(scores, fillers, lanes), len(labels)).long()
     tokens, kinds, is_label = lanes[TOKEN][states // 2].long(), lanes[KIND][states // 2].long(), states % 2 == 1
-    picked = torch.where(is_label, scores.gather(1, tokens[:, None])[:, 0], fillers.gather(1, kinds[:, None])[:, 0])
-    is_speech = (states % 2 == 0) & (picked > pause)
-    return _result(states.cpu().numpy(), picked, is_speech.cpu().numpy(), labels, bounds)
+    path_scores = torch.where(
+        is_label, scores.gather(1, tokens[:, None])[:, 0], fillers.gather(1, kinds[:, None])[:, 0]
+    )
+    is_speech = (states % 2 == 0) & (path_scores > pause)
+    return _result(states.cpu().numpy(), path_scores, is_speech.cpu().numpy(), labels, bounds)

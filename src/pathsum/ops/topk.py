@@ -10,7 +10,7 @@ from pathsum import kernels
 from pathsum._core import checks, dispatch
 from pathsum._core.dispatch import operator
 
-WHOLES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
+INT_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 
 
 class TopK(NamedTuple):
@@ -18,7 +18,7 @@ class TopK(NamedTuple):
     indices: Tensor
 
 
-def in_order(keys: Tensor, *results: Tensor) -> list[Tensor]:
+def sort_by_keys(keys: Tensor, *results: Tensor) -> list[Tensor]:
     """Sort results that a kernel left by position."""
     order = keys.sort(descending=True, stable=True).indices
     return [result.gather(1, order) for result in results]
@@ -39,23 +39,23 @@ def _select(rows: Tensor, k: int, largest: bool, ordered: bool) -> tuple[Tensor,
     if indices.numel():
         keys = kernels.load("topk", rows.device).topk(with_contiguous_rows(rows), values, indices, largest)
         if keys is not None and ordered:
-            values, indices = in_order(keys, values, indices)
+            values, indices = sort_by_keys(keys, values, indices)
     return values, indices
 
 
 _select.register_fake(_allocate)
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     ctx.shape = inputs[0].shape
     ctx.save_for_backward(output[1])
 
 
-def _backward(ctx: Any, incoming: Tensor, _: Tensor | None) -> tuple[Tensor, None, None, None]:
-    return incoming.new_zeros(ctx.shape).scatter_(1, ctx.saved_tensors[0], incoming), None, None, None
+def _backward(ctx: Any, grad_output: Tensor, _: Tensor | None) -> tuple[Tensor, None, None, None]:
+    return grad_output.new_zeros(ctx.shape).scatter_(1, ctx.saved_tensors[0], grad_output), None, None, None
 
 
-_select.register_autograd(_backward, setup_context=_save)
+_select.register_autograd(_backward, setup_context=_setup_context)
 
 
 def topk(x: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> TopK:
@@ -69,7 +69,7 @@ def topk(x: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = 
     """
     if not isinstance(x, Tensor):
         raise TypeError(f"x must be a tensor, not {type(x).__name__}")
-    if x.dtype not in checks.FLOATS and x.dtype not in WHOLES:
+    if x.dtype not in checks.FLOATS and x.dtype not in INT_DTYPES:
         raise TypeError(f"x must hold floats of 16 bits or more, signed integers or uint8, not {x.dtype}")
     rows, axes = dispatch.to_backend(x), x.dim()
     dim, k = checks.axis(dim, axes or 1), checks.as_int("k", k)

@@ -1,5 +1,5 @@
-"""Reductions and selection along a vocabulary, and the beam search built on them."""
+"""Beam search: the fused step, a complete search, and the hook for Hugging Face's `generate`."""
 
-from pathsum.search.hook import hf_beam_search
+from pathsum.search.huggingface import hf_beam_search
 
 __all__ = ["hf_beam_search"]

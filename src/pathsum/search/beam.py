@@ -11,8 +11,7 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from pathsum._core import checks
-from pathsum.search.bans import Bans
-from pathsum.search.beams import Beams, Paths
+from pathsum.search.state import BeamState, NBest
 from pathsum.search.step import beam_step
 
 State = TypeVar("State")
@@ -35,6 +34,63 @@ class Hypothesis:
     """False if it was cut off at `max_length`."""
 
 
+def _as_tokens(name: str, values: Sequence[int] | Tensor) -> list[int]:
+    items = values.tolist() if isinstance(values, Tensor) else values
+    if not hasattr(items, "__iter__"):
+        raise TypeError(f"{name} must be a list of tokens, not {values!r}")
+    return [checks.as_int(f"{name}[{i}]", token) for i, token in enumerate(items)]
+
+
+class _Constraints:
+    """Minimum length, repeated n-grams, and forced prefixes, which override the other two, as a bias for the step."""
+
+    def __init__(
+        self, end_tokens: int | Sequence[int] | Tensor, min_length: int, max_length: int, no_repeat_ngram: int,
+        prefixes: Sequence[Sequence[int] | Tensor] | Tensor | None, batch: int, device: torch.device,
+    ) -> None:  # fmt: skip
+        ends = torch.atleast_1d(checks.as_tensor("end_tokens", end_tokens))
+        self.tokens = {"end_tokens": _as_tokens("end_tokens", ends)}
+        self.ends = torch.tensor(self.tokens["end_tokens"], dtype=torch.int64, device=device)
+        self.min_length, self.ngram, self.batch = min_length, no_repeat_ngram, batch
+        if prefixes is not None and len(prefixes) != batch:
+            raise ValueError(f"prefixes has {len(prefixes)} entries, but the batch has {batch} sentences")
+        forced = []
+        for b, prefix in enumerate([] if prefixes is None else prefixes):
+            self.tokens[f"prefixes[{b}]"] = tokens = _as_tokens(f"prefixes[{b}]", prefix)
+            if len(tokens) > max_length:
+                raise ValueError(f"prefixes[{b}] has {len(tokens)} tokens, but max_length is {max_length}")
+            if set(tokens[:-1]) & set(self.tokens["end_tokens"]):
+                raise ValueError(f"prefixes[{b}] goes on after an end token")
+            forced.append(tokens)
+        longest = max(map(len, forced), default=0)
+        padded = [tokens + [-1] * (longest - len(tokens)) for tokens in forced]
+        self.forced = torch.tensor(padded, dtype=torch.int64, device=device).reshape(batch, longest)
+
+    def check(self, vocabulary: int) -> None:
+        for name, tokens in self.tokens.items():
+            for i, token in enumerate(tokens):
+                if not 0 <= token < vocabulary:
+                    size = f"the vocabulary has {vocabulary} entries (0 to {vocabulary - 1})"
+                    raise ValueError(f"{name}[{i}] is {token}, but {size}")
+
+    def bias(self, generated: Tensor, vocabulary: int) -> Tensor | None:
+        """For B·K rows of the tokens so far. It is only as large as the bans need."""
+        length, device, bias = generated.shape[1], generated.device, None
+        if length + 1 < self.min_length:
+            bias = torch.zeros(vocabulary, dtype=torch.float32, device=device).index_fill_(0, self.ends, -math.inf)
+        if 0 < self.ngram <= length:
+            grams = generated.unfold(1, self.ngram, 1)
+            repeats = (grams[..., :-1] == generated[:, None, length - self.ngram + 1 :]).all(-1)
+            bans = torch.zeros(len(generated), vocabulary, dtype=torch.float32, device=device)
+            bans.scatter_reduce_(1, grams[..., -1], torch.where(repeats, -math.inf, 0.0).float(), "amin")
+            bias = (bans if bias is None else bans.add_(bias)).view(self.batch, -1, vocabulary)
+        if length < self.forced.shape[1]:
+            due = self.forced[:, length, None, None]
+            only = torch.where(torch.arange(vocabulary, device=device) == due, 0.0, -math.inf)
+            bias = torch.where(due >= 0, only, 0.0 if bias is None else bias)
+        return bias
+
+
 def _reorder_tree(state: State, rows: Tensor, count: int) -> State:
     def reorder(path: Any, leaf: Any) -> Any:
         if leaf is None or isinstance(leaf, numbers.Number | str) or (isinstance(leaf, Tensor) and leaf.dim() == 0):
@@ -49,17 +105,15 @@ def _reorder_tree(state: State, rows: Tensor, count: int) -> State:
     return reordered
 
 
-def _first_rows(start: Tensor | Sequence[int], state: Any) -> Tensor:
+def _start_tokens(start: Tensor | Sequence[int], state: Any) -> Tensor:
     tokens = checks.as_tensor("start", start)
     if tokens.dim() != 1 or (tokens.is_floating_point() and len(tokens)):
-        raise ValueError(
-            f"start must hold one whole number for each sentence, but is {tokens.dtype}, {tuple(tokens.shape)}"
-        )
+        raise ValueError(f"start must hold one integer for each sentence, but is {tokens.dtype}, {tuple(tokens.shape)}")
     tensors = [leaf for leaf in pytree.tree_leaves(state) if isinstance(leaf, Tensor) and leaf.dim()]
     return tokens.to(tensors[0].device if tensors and not isinstance(start, Tensor) else None, torch.int64)[:, None]
 
 
-def _logits_of(result: Any, rows: Tensor, vocabulary: int | None) -> Tensor:
+def _checked_logits(result: Any, rows: Tensor, vocabulary: int | None) -> Tensor:
     if not isinstance(result, tuple | list) or len(result) != 2:
         raise TypeError(f"step must return (logits, state), not {type(result).__name__}")
     logits: Tensor = result[0]
@@ -71,10 +125,10 @@ def _logits_of(result: Any, rows: Tensor, vocabulary: int | None) -> Tensor:
     return logits
 
 
-def _hypotheses(paths: Paths, end_tokens: Sequence[int]) -> list[list[Hypothesis]]:
-    totals = paths.steps.scores.double()
+def _hypotheses(nbest: NBest, end_tokens: Sequence[int]) -> list[list[Hypothesis]]:
+    totals = nbest.steps.scores.double()
     own = totals.diff(prepend=torch.zeros_like(totals[..., :1]))
-    columns = (part.tolist() for part in (paths.lengths, paths.scores, paths.steps.tokens, totals, own))
+    columns = (part.tolist() for part in (nbest.lengths, nbest.scores, nbest.steps.tokens, totals, own))
     return [
         [
             Hypothesis(tuple(tokens[:n]), score, running[n - 1], tuple(each[:n]), tokens[n - 1] in end_tokens)
@@ -128,47 +182,36 @@ def beam_search(
     >>> beam_search(bigrams, None, [0], end_tokens=0, max_length=9, beam_size=2)[0][0].tokens
     (2, 0)
     """
-    size, max_length = (
-        checks.int_in_range("beam_size", beam_size, 1),
-        checks.int_in_range("max_length", max_length, 1),
-    )
-    n_best, min_length = (
-        checks.int_in_range("n_best", n_best, 1, size),
-        checks.int_in_range("min_length", min_length, 0, max_length),
-    )
+    size = checks.int_in_range("beam_size", beam_size, 1)
+    n_best = checks.int_in_range("n_best", n_best, 1, size)
+    max_length = checks.int_in_range("max_length", max_length, 1)
+    min_length = checks.int_in_range("min_length", min_length, 0, max_length)
+    ngram = checks.int_in_range("no_repeat_ngram", no_repeat_ngram, 0)
     penalty = checks.as_float("length_penalty", length_penalty, -math.inf)
     if abs(penalty) * math.log(max_length) > 60:
         raise ValueError(f"length_penalty is {penalty}, but max_length to that power is beyond float32")
-    rows = _first_rows(start, state)
+    rows = _start_tokens(start, state)
     batch, device = len(rows), rows.device
-    bans = Bans(
-        end_tokens,
-        min_length,
-        max_length,
-        checks.int_in_range("no_repeat_ngram", no_repeat_ngram, 0),
-        prefixes,
-        batch,
-        device,
-    )
+    constraints = _Constraints(end_tokens, min_length, max_length, ngram, prefixes, batch, device)
     if batch == 0:
         return []
     origins = torch.arange(batch * size, device=device) // size
     scores = torch.zeros(batch, size, dtype=torch.float32, device=device)
     scores[:, 1:] = -math.inf
-    beams = Beams(rows[origins], scores, size if early_stopping else n_best, penalty, bool(early_stopping))
+    beams = BeamState(rows[origins], scores, size if early_stopping else n_best, penalty, bool(early_stopping))
     vocabulary = None
     for length in range(1, max_length + 1):
         held = batch if length == 1 else batch * size
         result = step(beams.rows, reorder(state, origins) if reorder else _reorder_tree(state, origins, held))
-        logits, state = _logits_of(result, beams.rows, vocabulary), result[1]
+        logits, state = _checked_logits(result, beams.rows, vocabulary), result[1]
         if vocabulary is None:
-            bans.check(vocabulary := logits.shape[1])
+            constraints.check(vocabulary := logits.shape[1])
         successors = beam_step(
-            logits.unflatten(0, (batch, size)), beams.scores, size * min(len(bans.ends) + 1, vocabulary),
-            bias=bans.bias(beams.rows[:, 1:], vocabulary),
+            logits.unflatten(0, (batch, size)), beams.scores, size * min(len(constraints.ends) + 1, vocabulary),
+            bias=constraints.bias(beams.rows[:, 1:], vocabulary),
         )  # fmt: skip
-        ended = (successors.tokens[..., None] == bans.ends).any(-1) | (length == max_length)
+        ended = (successors.tokens[..., None] == constraints.ends).any(-1) | (length == max_length)
         origins = beams.advance(successors, ended, max_length if penalty > 0 else length + 1)
-        if (device.type == "cpu" or length % STEPS_BETWEEN_SYNCS == 0) and beams.all_settled():
+        if (device.type == "cpu" or length % STEPS_BETWEEN_SYNCS == 0) and beams.is_done():
             break
-    return _hypotheses(beams.paths(n_best), bans.listed["end_tokens"])
+    return _hypotheses(beams.nbest(n_best), constraints.tokens["end_tokens"])

@@ -10,7 +10,7 @@ from pathsum._core import checks, dispatch
 from pathsum._core.dispatch import operator
 from pathsum.kernels.common.layout import working_dtype
 from pathsum.kernels.topk.layout import Successors
-from pathsum.ops.topk import in_order, with_contiguous_rows
+from pathsum.ops.topk import sort_by_keys, with_contiguous_rows
 
 MAX_CANDIDATES = 2**29
 
@@ -33,17 +33,17 @@ def _step(
             # On the CPU a vector has one type, so a bias is wide exactly where the logits are.
             bias = bias if (bias.dtype == torch.float64) == (scores.dtype == torch.float64) else bias.to(scores.dtype)
             bias = (with_contiguous_rows(bias) if bias.dim() and bias.stride(-1) else bias).expand(logits.shape)
-        stages = kernels.load("beam", logits.device)
-        keys = stages.successors(with_contiguous_rows(logits), beam_scores, bias, scale, normalize, result)
+        backend = kernels.load("beam", logits.device)
+        keys = backend.successors(with_contiguous_rows(logits), beam_scores, bias, scale, normalize, result)
         if keys is not None:
-            scores, beams, tokens = in_order(keys, *result)
+            scores, beams, tokens = sort_by_keys(keys, *result)
     return scores, beams, tokens
 
 
 _step.register_fake(_allocate)
 
 
-def _beside(name: str, tensor: Tensor, logits: Tensor) -> Tensor:
+def _check_on_device(name: str, tensor: Tensor, logits: Tensor) -> Tensor:
     checks.check_float(name, tensor)
     if tensor.device != logits.device:
         raise ValueError(f"{name} is on {tensor.device}, but logits is on {logits.device}")
@@ -82,7 +82,7 @@ def beam_step(
     """
     checks.check_scores("logits", logits, (3,), "B×K×V")
     batch, beams, vocabulary = logits.shape
-    totals, k = _beside("beam_scores", beam_scores, logits), checks.as_int("k", k)
+    totals, k = _check_on_device("beam_scores", beam_scores, logits), checks.as_int("k", k)
     if totals.shape != (batch, beams):
         raise ValueError(f"beam_scores must be {batch}×{beams}, but has shape {tuple(totals.shape)}")
     if not 0 <= k <= beams * vocabulary:
@@ -92,9 +92,9 @@ def beam_step(
     if not 1e-30 <= checks.as_float("temperature", temperature, -math.inf) <= 1e30:
         raise ValueError(f"temperature is {temperature}, but must be above 0: from 1e-30 to 1e30")
     if bias is not None:
-        bias = _beside("bias", bias, logits)
+        bias = _check_on_device("bias", bias, logits)
         if bias.dim() > 3 or any(bias.shape[i] not in (1, logits.shape[i]) for i in range(-bias.dim(), 0)):
             raise ValueError(f"bias has shape {tuple(bias.shape)}, which does not broadcast to {tuple(logits.shape)}")
-    scores = _beside("logits", logits, logits)
+    scores = _check_on_device("logits", logits, logits)
     found = _step(scores, totals, bias, k, 1 / float(temperature), bool(normalize))
     return Successors(*found if scores is logits else [dispatch.to_input_device(part, logits) for part in found])

@@ -27,7 +27,7 @@ Call = Callable[[], Sequence[Tensor]]
 
 BEAMS, HIDDEN, RANGE, MAX_STATES = 4, 512, 5, 80
 BIG_BLANKS, DURATIONS = (2, 4, 8), (0, 1, 2, 3, 4)
-LEAST_VOCABULARY = 2 + len(BIG_BLANKS)
+MIN_VOCABULARY = 2 + len(BIG_BLANKS)
 
 
 @dataclass(frozen=True)
@@ -40,16 +40,16 @@ class Inputs:
     frames: int = 50
     labels: int = 9
     vocabulary: int = 32
-    are_logits: bool = True
+    from_logits: bool = True
 
     def scores(self, *shape: int) -> Tensor:
         """For each utterance."""
         return torch.randn(self.batch, *shape, device=self.device, dtype=self.dtype, requires_grad=True)
 
-    def lengths(self, most: int) -> Tensor:
-        return torch.full((self.batch,), most, device=self.device)
+    def lengths(self, maximum: int) -> Tensor:
+        return torch.full((self.batch,), maximum, device=self.device)
 
-    def transcripts(self) -> tuple[Tensor, Tensor, Tensor]:
+    def target_batch(self) -> tuple[Tensor, Tensor, Tensor]:
         """No label is the first token, or one of the last few: those are blanks."""
         targets = torch.randint(1, self.vocabulary - 1 - len(BIG_BLANKS), (self.batch, self.labels), device=self.device)
         return targets, self.lengths(self.frames), self.lengths(self.labels)
@@ -64,98 +64,102 @@ def _with_gradients(function: Callable[..., Tensor], *leaves: Tensor) -> Call:
     return call
 
 
-def _ctc_loss(given: Inputs) -> Call:
-    scores, transcripts = given.scores(given.frames, given.vocabulary), given.transcripts()
-    return _with_gradients(lambda x: ctc_loss(x, *transcripts, from_logits=given.are_logits, batch_first=True), scores)
+def _ctc_loss(inputs: Inputs) -> Call:
+    scores, target_batch = inputs.scores(inputs.frames, inputs.vocabulary), inputs.target_batch()
+    return _with_gradients(
+        lambda x: ctc_loss(x, *target_batch, from_logits=inputs.from_logits, batch_first=True), scores
+    )
 
 
-def _ctc_occupancy(given: Inputs) -> Call:
-    scores, transcripts = given.scores(given.frames, given.vocabulary), given.transcripts()
-    return lambda: [ctc_occupancy(scores, *transcripts, from_logits=given.are_logits, batch_first=True)]
+def _ctc_occupancy(inputs: Inputs) -> Call:
+    scores, target_batch = inputs.scores(inputs.frames, inputs.vocabulary), inputs.target_batch()
+    return lambda: [ctc_occupancy(scores, *target_batch, from_logits=inputs.from_logits, batch_first=True)]
 
 
-def _forced_align(given: Inputs) -> Call:
-    return functools.partial(forced_align, given.scores(given.frames, given.vocabulary).detach(), *given.transcripts())
+def _forced_align(inputs: Inputs) -> Call:
+    return functools.partial(
+        forced_align, inputs.scores(inputs.frames, inputs.vocabulary).detach(), *inputs.target_batch()
+    )
 
 
-def _align_lines(given: Inputs) -> Call:
-    scores = given.scores(given.frames, given.vocabulary).detach()[0].log_softmax(-1)
-    lines = [line.tolist() for line in given.transcripts()[0][0].split(30)]
+def _align_lines(inputs: Inputs) -> Call:
+    scores = inputs.scores(inputs.frames, inputs.vocabulary).detach()[0].log_softmax(-1)
+    lines = [line.tolist() for line in inputs.target_batch()[0][0].split(30)]
     return lambda: [torch.tensor(align_lines(scores, lines).score)]
 
 
-def _nodes(given: Inputs, more_columns: int = 0) -> Tensor:
-    return given.scores(given.frames, given.labels + 1, given.vocabulary + more_columns)
+def _nodes(inputs: Inputs, more_columns: int = 0) -> Tensor:
+    return inputs.scores(inputs.frames, inputs.labels + 1, inputs.vocabulary + more_columns)
 
 
-def _rnnt_loss(given: Inputs) -> Call:
-    transcripts = given.transcripts()
-    return _with_gradients(lambda x: rnnt_loss(x, *transcripts, fused_log_softmax=given.are_logits), _nodes(given))
+def _rnnt_loss(inputs: Inputs) -> Call:
+    target_batch = inputs.target_batch()
+    return _with_gradients(lambda x: rnnt_loss(x, *target_batch, fused_log_softmax=inputs.from_logits), _nodes(inputs))
 
 
-def _multiblank_rnnt_loss(given: Inputs) -> Call:
-    transcripts = given.transcripts()
-    return _with_gradients(lambda x: multiblank_rnnt_loss(x, *transcripts, BIG_BLANKS), _nodes(given))
+def _multiblank_rnnt_loss(inputs: Inputs) -> Call:
+    target_batch = inputs.target_batch()
+    return _with_gradients(lambda x: multiblank_rnnt_loss(x, *target_batch, BIG_BLANKS), _nodes(inputs))
 
 
-def _tdt_loss(given: Inputs) -> Call:
-    transcripts = given.transcripts()
-    return _with_gradients(lambda x: tdt_loss(x, *transcripts, DURATIONS), _nodes(given, len(DURATIONS)))
+def _tdt_loss(inputs: Inputs) -> Call:
+    target_batch = inputs.target_batch()
+    return _with_gradients(lambda x: tdt_loss(x, *target_batch, DURATIONS), _nodes(inputs, len(DURATIONS)))
 
 
-def _rnnt_align(given: Inputs) -> Call:
-    logits, transcripts = _nodes(given).detach(), given.transcripts()
-    return lambda: [rnnt_align(logits, *transcripts, 0)]
+def _rnnt_align(inputs: Inputs) -> Call:
+    logits, target_batch = _nodes(inputs).detach(), inputs.target_batch()
+    return lambda: [rnnt_align(logits, *target_batch, 0)]
 
 
-def _joint_rnnt_loss(given: Inputs) -> Call:
-    sides, transcripts = (
-        (given.scores(given.frames, HIDDEN), given.scores(given.labels + 1, HIDDEN)),
-        given.transcripts(),
+def _joint_rnnt_loss(inputs: Inputs) -> Call:
+    sides, target_batch = (
+        (inputs.scores(inputs.frames, HIDDEN), inputs.scores(inputs.labels + 1, HIDDEN)),
+        inputs.target_batch(),
     )
-    layer = torch.nn.Linear(HIDDEN, given.vocabulary, device=given.device, dtype=given.dtype)
+    layer = torch.nn.Linear(HIDDEN, inputs.vocabulary, device=inputs.device, dtype=inputs.dtype)
     leaves = *sides, layer.weight, layer.bias
-    return _with_gradients(lambda *_: joint_rnnt_loss(*leaves, *transcripts, 0), *leaves)
+    return _with_gradients(lambda *_: joint_rnnt_loss(*leaves, *target_batch, 0), *leaves)
 
 
-def _simple_rnnt_loss(given: Inputs) -> Call:
-    am, lm = given.scores(given.frames, given.vocabulary), given.scores(given.labels + 1, given.vocabulary)
-    transcripts = given.transcripts()
-    return _with_gradients(lambda am, lm: simple_rnnt_loss(am, lm, *transcripts, 0, return_occupancy=True)[0], am, lm)
+def _simple_rnnt_loss(inputs: Inputs) -> Call:
+    am, lm = inputs.scores(inputs.frames, inputs.vocabulary), inputs.scores(inputs.labels + 1, inputs.vocabulary)
+    target_batch = inputs.target_batch()
+    return _with_gradients(lambda am, lm: simple_rnnt_loss(am, lm, *target_batch, 0, return_occupancy=True)[0], am, lm)
 
 
-def _pruned_rnnt_loss(given: Inputs) -> Call:
-    targets, frames, labels = given.transcripts()
+def _pruned_rnnt_loss(inputs: Inputs) -> Call:
+    targets, frames, labels = inputs.target_batch()
     with torch.no_grad():
         _, occupancy = simple_rnnt_loss(
-            given.scores(given.frames, given.vocabulary), given.scores(given.labels + 1, given.vocabulary),
+            inputs.scores(inputs.frames, inputs.vocabulary), inputs.scores(inputs.labels + 1, inputs.vocabulary),
             targets, frames, labels, 0, return_occupancy=True,
         )  # fmt: skip
     ranges = prune_ranges(occupancy, frames, labels, RANGE)
-    logits = given.scores(*ranges.shape[1:], given.vocabulary)
+    logits = inputs.scores(*ranges.shape[1:], inputs.vocabulary)
     return _with_gradients(lambda x: pruned_rnnt_loss(x, targets, ranges, frames, labels, 0), logits)
 
 
-def _logsumexp(given: Inputs) -> Call:
-    return _with_gradients(logsumexp, given.scores(given.frames, given.vocabulary))
+def _logsumexp(inputs: Inputs) -> Call:
+    return _with_gradients(logsumexp, inputs.scores(inputs.frames, inputs.vocabulary))
 
 
-def _topk(given: Inputs) -> Call:
-    scores = given.scores(given.frames, given.vocabulary).detach()
-    return functools.partial(topk, scores, min(2 * BEAMS, given.vocabulary))
+def _topk(inputs: Inputs) -> Call:
+    scores = inputs.scores(inputs.frames, inputs.vocabulary).detach()
+    return functools.partial(topk, scores, min(2 * BEAMS, inputs.vocabulary))
 
 
-def _beam_step(given: Inputs) -> Call:
-    logits, totals = given.scores(BEAMS, given.vocabulary).detach(), given.scores(BEAMS).detach()
-    return functools.partial(beam_step, logits, totals, 2 * BEAMS, normalize=given.are_logits)
+def _beam_step(inputs: Inputs) -> Call:
+    logits, totals = inputs.scores(BEAMS, inputs.vocabulary).detach(), inputs.scores(BEAMS).detach()
+    return functools.partial(beam_step, logits, totals, 2 * BEAMS, normalize=inputs.from_logits)
 
 
-def _beam_search(given: Inputs) -> Call:
-    table = given.scores(given.vocabulary).detach()
+def _beam_search(inputs: Inputs) -> Call:
+    table = inputs.scores(inputs.vocabulary).detach()
 
     def call() -> Sequence[Tensor]:
         found = beam_search(
-            lambda rows, state: (table[rows[:, -1] % len(table)], state), None, given.lengths(1),
+            lambda rows, state: (table[rows[:, -1] % len(table)], state), None, inputs.lengths(1),
             end_tokens=0, max_length=4, min_length=2, beam_size=BEAMS,
         )  # fmt: skip
         return [torch.tensor([best.score for (best,) in found])]
@@ -163,25 +167,25 @@ def _beam_search(given: Inputs) -> Call:
     return call
 
 
-def _decoding(given: Inputs, lattice_beam: float | None = None) -> tuple[wfst.Decoder, Tensor]:
+def _decoding(inputs: Inputs, lattice_beam: float | None = None) -> tuple[wfst.Decoder, Tensor]:
     """A graph with a state for each label, and an arc between any two."""
-    states = min(given.labels + 1, MAX_STATES)
+    states = min(inputs.labels + 1, MAX_STATES)
     sources, destinations = np.divmod(np.arange(states**2), states)
     graph = wfst.Graph.from_arcs(
-        sources, destinations, destinations % given.vocabulary + 1, destinations * (destinations < 3),
+        sources, destinations, destinations % inputs.vocabulary + 1, destinations * (destinations < 3),
         (sources - destinations) % 7, np.zeros(states), words={1: "a", 2: "b"}, blank=0,
     )  # fmt: skip
-    scores = given.scores(given.frames, given.vocabulary).detach()
-    return wfst.Decoder(graph.to(given.device), lattice_beam=lattice_beam), scores
+    scores = inputs.scores(inputs.frames, inputs.vocabulary).detach()
+    return wfst.Decoder(graph.to(inputs.device), lattice_beam=lattice_beam), scores
 
 
-def _decoder(given: Inputs) -> Call:
-    (decoder, scores), lengths = _decoding(given), given.lengths(given.frames)
+def _decoder(inputs: Inputs) -> Call:
+    (decoder, scores), lengths = _decoding(inputs), inputs.lengths(inputs.frames)
     return lambda: [torch.tensor([best.cost for best in decoder.decode(scores, lengths)])]
 
 
-def _stream(given: Inputs) -> Call:
-    decoder, scores = _decoding(given)
+def _stream(inputs: Inputs) -> Call:
+    decoder, scores = _decoding(inputs)
 
     def call() -> Sequence[Tensor]:
         streams = [decoder.open() for _ in scores]
@@ -191,8 +195,8 @@ def _stream(given: Inputs) -> Call:
     return call
 
 
-def _lattice(given: Inputs) -> Call:
-    decoder, scores = _decoding(given, 0.5)
+def _lattice(inputs: Inputs) -> Call:
+    decoder, scores = _decoding(inputs, 0.5)
 
     def call() -> Sequence[Tensor]:
         lattices = [best.lattice for best in decoder.decode(scores) if best.lattice is not None]
@@ -201,7 +205,7 @@ def _lattice(given: Inputs) -> Call:
     return call
 
 
-EXERCISES: dict[str, Callable[[Inputs], Call]] = {
+SAMPLE_CALLS: dict[str, Callable[[Inputs], Call]] = {
     "ctc_loss": _ctc_loss,
     "ctc_occupancy": _ctc_occupancy,
     "rnnt_loss": _rnnt_loss,

@@ -14,8 +14,7 @@ from torch import Tensor
 from pathsum.kernels.common.gpu.launch import Kernel, ceil_div
 from pathsum.kernels.common.gpu.rows import INF, LN_2, LOG2_E, real
 from pathsum.kernels.topk.gpu import full_alignment, group_shift, select_tile, slice_width
-from pathsum.kernels.topk.gpu_keys import higher, slice_of_groups, to_keys
-from pathsum.kernels.topk.gpu_selection import Plan, select
+from pathsum.kernels.topk.gpu_select import Plan, higher, select, slice_of_groups, to_keys
 from pathsum.kernels.topk.layout import RANKED, Successors, key_dtype
 
 MAXIMA_TILE = (2048, 1)
@@ -62,15 +61,18 @@ def maxima_kernel(
 
 
 @triton.jit
-def _join_parts(
-    sums: tl.tensor, totals: tl.tensor, stride: tl.tensor, beams: tl.tensor, parts: tl.tensor,
+def _merge_partial_sums(
+    sums: tl.tensor, beam_scores: tl.tensor, stride: tl.tensor, beams: tl.tensor, parts: tl.tensor,
     factor: tl.tensor, NORMALIZE: tl.constexpr,
 ) -> None:  # fmt: skip
     """Replace each beam's first partial sum with its peak and its offset."""
     for first in range(0, beams, 8):
         beam = (first + tl.arange(0, 8)).to(tl.int64)
         own = sums + 2 * beam * parts
-        shift, offset = tl.zeros([8], factor.dtype), tl.load(totals + beam * stride, beam < beams, 0.0).to(factor.dtype)
+        shift, offset = (
+            tl.zeros([8], factor.dtype),
+            tl.load(beam_scores + beam * stride, beam < beams, 0.0).to(factor.dtype),
+        )
         if NORMALIZE:
             peak, total = tl.full([8], -INF, factor.dtype), tl.zeros([8], factor.dtype)
             for start in range(0, parts, 64):
@@ -96,9 +98,9 @@ def _finish(biased: tl.tensor, norms: tl.tensor, live: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _scores_at(source: "tuple[Any, ...]", places: tl.tensor, live: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def _scores_at(source: "tuple[Any, ...]", positions: tl.tensor, live: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     logits, bias, sums, stride_k, bias_k, bias_v, has_bias, vocabulary, span, parts, factor = source
-    beam, token = (places // span).to(tl.int64), places % span
+    beam, token = (positions // span).to(tl.int64), positions % span
     exists = live & (token < vocabulary)
     x = tl.load(logits + beam * stride_k + token, exists, 0.0).to(factor.dtype)
     extra = tl.load(bias + beam * bias_k + token * bias_v, exists & (has_bias != 0), 0.0).to(factor.dtype)
@@ -106,25 +108,25 @@ def _scores_at(source: "tuple[Any, ...]", places: tl.tensor, live: tl.tensor) ->
 
 
 @triton.jit
-def _keys_at(source: "tuple[Any, ...]", places: tl.tensor, live: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    scores, exists = _scores_at(source, places, live)
+def _keys_at(source: "tuple[Any, ...]", positions: tl.tensor, live: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    scores, exists = _scores_at(source, positions, live)
     return to_keys(scores), exists
 
 
 @Kernel
 def select_kernel(
-    logits: tl.tensor, bias: tl.tensor, scratch: tl.tensor, sums: tl.tensor, totals: tl.tensor,
+    logits: tl.tensor, bias: tl.tensor, scratch: tl.tensor, sums: tl.tensor, beam_scores: tl.tensor,
     scores: tl.tensor, parents: tl.tensor, tokens: tl.tensor,
     stride_b: tl.int64, stride_k: tl.int64, bias_b: tl.int64, bias_k: tl.int64, bias_v: tl.int64, pitch: tl.int64,
     beams: tl.int32, vocabulary: tl.int32, parts: tl.int32, scale: tl.float64,
-    totals_b: tl.int64, totals_k: tl.int64, has_bias: tl.int32, groups: tl.int32, shift: tl.int32, k: tl.int32,
+    scores_b: tl.int64, scores_k: tl.int64, has_bias: tl.int32, groups: tl.int32, shift: tl.int32, k: tl.int32,
     NORMALIZE: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program owns one sentence. Its beams count as one row, each padded to whole groups."""
     REAL: tl.constexpr = sums.dtype.element_ty
     b = tl.program_id(0).to(tl.int64)
     scratch, sums, factor = scratch + b * pitch, sums + 2 * b * beams * parts, real(scale, REAL)
-    _join_parts(sums, totals + b * totals_b, totals_k, beams, parts, factor, NORMALIZE)
+    _merge_partial_sums(sums, beam_scores + b * scores_b, scores_k, beams, parts, factor, NORMALIZE)
     each = groups // beams
     for first in range(0, groups, BLOCK):
         i = first + tl.arange(0, BLOCK)
@@ -138,14 +140,14 @@ def select_kernel(
     winners = select(_keys_at, source, scratch, groups, shift, k, BLOCK)
     for first in range(0, k, 128):
         j = first + tl.arange(0, 128)
-        place = tl.load(winners + j, j < k, 0).to(tl.int32)
-        tl.store(scores + b * k + j, _scores_at(source, place, j < k)[0], j < k)
-        tl.store(parents + b * k + j, place // span, j < k)
-        tl.store(tokens + b * k + j, place % span, j < k)
+        position = tl.load(winners + j, j < k, 0).to(tl.int32)
+        tl.store(scores + b * k + j, _scores_at(source, position, j < k)[0], j < k)
+        tl.store(parents + b * k + j, position // span, j < k)
+        tl.store(tokens + b * k + j, position % span, j < k)
 
 
 def successors(
-    logits: Tensor, totals: Tensor, bias: Tensor | None, scale: float, normalize: bool, result: Successors
+    logits: Tensor, beam_scores: Tensor, bias: Tensor | None, scale: float, normalize: bool, result: Successors
 ) -> Tensor | None:
     """Fill the result from B×K×V logits with contiguous rows. If it is not yet in order, return its keys."""
     (batch, beams, vocabulary), k = logits.shape, result.scores.shape[1]
@@ -159,15 +161,15 @@ def successors(
     sums = torch.empty((batch, beams, parts, 2), dtype=result.scores.dtype, device=logits.device)
     extra = logits if bias is None else bias
     pointers = logits, extra, scratch, sums
-    problem = *logits.stride()[:2], *extra.stride(), plan.scratch, beams, vocabulary, parts, scale
+    arguments = *logits.stride()[:2], *extra.stride(), plan.scratch, beams, vocabulary, parts, scale
     bias_align = -1 if bias is None else min(full_alignment(vocabulary, bias), align)
     maxima_kernel(
-        batch * beams * parts, warps, *pointers, *problem,
+        batch * beams * parts, warps, *pointers, *arguments,
         normalize, bias_align, groups, group, slice_width(group, align), align,
     )  # fmt: skip
     block, warps = select_tile(plan, batch, 8)
     select_kernel(
-        batch, warps, *pointers, totals, *result, *problem, *totals.stride(), int(bias is not None), *plan,
+        batch, warps, *pointers, beam_scores, *result, *arguments, *beam_scores.stride(), int(bias is not None), *plan,
         normalize, block,
     )  # fmt: skip
     return scratch[:, :k] if k > RANKED else None

@@ -1,4 +1,4 @@
-"""The tiles of `kernels/line_blocks.py` on the GPU. A program keeps a tile's states in registers for all its frames."""
+"""The tiles of `layout.py` on the GPU. A program keeps a tile's states in registers for all its frames."""
 
 import torch
 import triton
@@ -8,7 +8,7 @@ from torch import Tensor
 from pathsum.kernels.common.gpu.launch import Kernel
 from pathsum.kernels.common.gpu.rows import INF
 from pathsum.kernels.lines import layout
-from pathsum.kernels.lines.layout import Block, Problem, diagonals
+from pathsum.kernels.lines.layout import Block, Trellis
 
 TILE_FRAMES = 256
 TILE_LANES = 128
@@ -57,11 +57,11 @@ def _run_tile(
     now = _load_frame(picks, fills, edge, start, end, frames, vocabulary)
     soon = _load_frame(picks, fills, edge, start + 1, end, frames, vocabulary)
     for i in range(end - start):
-        label_scores, blank_scores, offer, best_gap = now
+        label_scores, blank_scores, boundary, best_gap = now
         now = soon
         soon = _load_frame(picks, fills, edge, start + i + 2, end, frames, vocabulary)
         old_label = label
-        before = tl.where(lane == 0, offer, tl.gather(label, tl.maximum(lane - 1, 0), 0))
+        before = tl.where(lane == 0, boundary, tl.gather(label, tl.maximum(lane - 1, 0), 0))
         leaves = before >= blank
         best = tl.where(leaves & may_skip, before, blank)
         enters = best >= label
@@ -71,8 +71,8 @@ def _run_tile(
         jumps = is_gap & (best_gaps > blank)
         blank = tl.where(jumps, best_gaps, blank)
         if RECORD:
-            steps = tl.where(jumps, 3, leaves.to(tl.int32)) | tl.where(enters, tl.where(leaves & may_skip, 8, 4), 0)
-            tl.store(out + i * LANES + lane, steps.to(tl.int8))
+            backptrs = tl.where(jumps, 3, leaves.to(tl.int32)) | tl.where(enters, tl.where(leaves & may_skip, 8, 4), 0)
+            tl.store(out + i * LANES + lane, backptrs.to(tl.int8))
         else:
             tl.store(out + 2 * i + lane * 0, old_label, lane == LANES - 1)
             tl.store(out + 2 * i + 1 + lane * 0, best_gaps, lane == LANES - 1)
@@ -103,9 +103,9 @@ def sweep_kernel(
 
 
 @Kernel
-def walk_kernel(
+def backtrace_kernel(
     scores: tl.tensor, fillers: tl.tensor, lanes: tl.tensor, rows: tl.tensor, edges: tl.tensor,
-    steps: tl.tensor, cursor: tl.tensor, states: tl.tensor,
+    backptrs: tl.tensor, cursor: tl.tensor, states: tl.tensor,
     frames: tl.int32, vocabulary: tl.int32, pitch: tl.int64, start: tl.int32, end: tl.int32, first: tl.int32,
     strips: tl.int64, span: tl.int32, LANES: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -116,11 +116,11 @@ def walk_kernel(
         top, left = start + level * span, first + strip * LANES
         _run_tile(
             scores, fillers, lanes + left, rows + (level * strips + strip) * 2 * LANES,
-            edges + (strip * height + level * span) * 2, steps, frames, vocabulary, pitch, top, t + 1, LANES, True,
+            edges + (strip * height + level * span) * 2, backptrs, frames, vocabulary, pitch, top, t + 1, LANES, True,
         )  # fmt: skip
         tl.debug_barrier()
         while (t >= top) & (state >= 2 * left):
-            back = (tl.load(steps + (t - top) * LANES + (state >> 1) - left).to(tl.int32) >> 2 * (state & 1)) & 3
+            back = (tl.load(backptrs + (t - top) * LANES + (state >> 1) - left).to(tl.int32) >> 2 * (state & 1)) & 3
             if back == 3:
                 state = 2 * tl.load(lanes + pitch * JUMP + (state >> 1))
             else:
@@ -132,18 +132,20 @@ def walk_kernel(
     tl.store(cursor + 1, state)
 
 
-def _sizes(problem: Problem, block: Block) -> tuple[int, ...]:
-    return (*problem.scores.shape, problem.lanes.shape[1], *block[:3], block.rows.shape[1], TILE_FRAMES)
+def _sizes(trellis: Trellis, block: Block) -> tuple[int, ...]:
+    return (*trellis.scores.shape, trellis.lanes.shape[1], *block[:3], block.rows.shape[1], TILE_FRAMES)
 
 
-def sweep(problem: Problem, block: Block) -> None:
+def sweep(trellis: Trellis, block: Block) -> None:
     """Fill a block's borders."""
-    given = (*problem, block.rows, block.edges, *_sizes(problem, block), block.down, block.across)
-    for diagonal, lowest, count in diagonals(block, TILE_FRAMES):
-        sweep_kernel(count, WARPS, *given, diagonal, lowest, TILE_LANES)
+    arguments = (*trellis, block.rows, block.edges, *_sizes(trellis, block), block.down, block.across)
+    for diagonal, lowest, count in block.diagonals(TILE_FRAMES):
+        sweep_kernel(count, WARPS, *arguments, diagonal, lowest, TILE_LANES)
 
 
-def walk(problem: Problem, block: Block, cursor: Tensor, states: Tensor) -> None:
+def backtrace(trellis: Trellis, block: Block, cursor: Tensor, states: Tensor) -> None:
     """Write the states of the path through a block that has every border, and move the cursor."""
-    steps = cursor.new_empty(TILE_FRAMES * TILE_LANES, dtype=torch.int8)
-    walk_kernel(1, WARPS, *problem, block.rows, block.edges, steps, cursor, states, *_sizes(problem, block), TILE_LANES)
+    backptrs = cursor.new_empty(TILE_FRAMES * TILE_LANES, dtype=torch.int8)
+    backtrace_kernel(
+        1, WARPS, *trellis, block.rows, block.edges, backptrs, cursor, states, *_sizes(trellis, block), TILE_LANES
+    )

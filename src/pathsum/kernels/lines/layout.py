@@ -27,7 +27,7 @@ PARTS = 16
 """How many parts a coarse grid has each way."""
 
 
-class Problem(NamedTuple):
+class Trellis(NamedTuple):
     scores: Tensor
     """T×V, float32 or float64, contiguous, with T ≥ 1."""
     fillers: Tensor
@@ -51,23 +51,18 @@ class Block(NamedTuple):
     edges: Tensor
     """slots×frames×2: at each frame, the last label before it, and the best gap after it."""
 
-    @property
-    def height(self) -> int:
-        return self.edges.shape[1]
+    def diagonals(self, tile_frames: int) -> list[tuple[int, int, int]]:
+        """Each anti-diagonal of tiles, its first strip and its number of tiles. No tile depends on the last one."""
+        levels, strips = -(-self.edges.shape[1] // tile_frames), self.rows.shape[1]
+        lows = (max(diagonal - levels + 1, 0) for diagonal in range(levels + strips - 2))
+        return [(diagonal, low, min(diagonal + 1, strips) - low) for diagonal, low in enumerate(lows)]
 
 
-def diagonals(block: Block, tile_frames: int) -> list[tuple[int, int, int]]:
-    """Each anti-diagonal of tiles, its first strip and its number of tiles. No tile depends on the last one."""
-    levels, strips = -(-block.height // tile_frames), block.rows.shape[1]
-    lows = (max(diagonal - levels + 1, 0) for diagonal in range(levels + strips - 2))
-    return [(diagonal, low, min(diagonal + 1, strips) - low) for diagonal, low in enumerate(lows)]
-
-
-def best_states(backend: ModuleType, problem: Problem, labels: int) -> Tensor:
+def best_states(backend: ModuleType, trellis: Trellis, labels: int) -> Tensor:
     """Each frame's state."""
-    frames, span, width = len(problem.scores), backend.TILE_FRAMES, backend.TILE_LANES
-    states = problem.lanes.new_empty(frames + 1)
-    cursor = problem.lanes.new_tensor([frames, 2 * labels])
+    frames, span, width = len(trellis.scores), backend.TILE_FRAMES, backend.TILE_LANES
+    states = trellis.lanes.new_empty(frames + 1)
+    cursor = trellis.lanes.new_tensor([frames, 2 * labels])
 
     def solve(start: int, frame: int, first: int, lane: int, row: Tensor, edge: Tensor) -> None:
         """Follow the path from the cursor, which is at `frame` and `lane`, until it leaves this block."""
@@ -79,9 +74,9 @@ def best_states(backend: ModuleType, problem: Problem, labels: int) -> Tensor:
         edges = row.new_empty((-(-strips // across) + 1, height, 2))
         rows[0], edges[0] = row[:strips], edge[:height]
         block = Block(start, frame + 1, first, lane + 1, down, across, rows, edges)
-        backend.sweep(problem, block)
+        backend.sweep(trellis, block)
         if down == across == 1:
-            backend.walk(problem, block, cursor, states)
+            backend.backtrace(trellis, block, cursor, states)
             return
         while frame >= start and lane >= first:
             i, j = (frame - start) // (down * span), (lane - first) // (across * width)
@@ -90,8 +85,8 @@ def best_states(backend: ModuleType, problem: Problem, labels: int) -> Tensor:
             frame, state = cursor.tolist()
             lane = state // 2
 
-    row = problem.fillers.new_full((2, problem.lanes.shape[1]), -math.inf)
-    row[0] = torch.where(problem.lanes[JUMP] >= 0, 0.0, -math.inf)
+    row = trellis.fillers.new_full((2, trellis.lanes.shape[1]), -math.inf)
+    row[0] = torch.where(trellis.lanes[JUMP] >= 0, 0.0, -math.inf)
     row[0, 0] = 0.0
     solve(0, frames, 0, labels, row.view(2, -1, width).transpose(0, 1), row.new_full((frames + 1, 2), -math.inf))
     return states[:frames]

@@ -8,15 +8,15 @@ from torch import Tensor
 from pathsum.kernels.common.gpu.launch import Kernel, ceil_div, power_of_two, row_alignment
 from pathsum.kernels.common.gpu.rows import LN_2, LOG2_E, block_pointers, max_and_sum_exp
 
-ENOUGH_PROGRAMS = 1024
+MIN_PROGRAMS = 1024
 """With fewer, long rows are cut into parts, whose results are reduced again."""
 
 
 @triton.jit
-def _own_part(
+def _program_tile(
     blocks: tl.tensor, parts: tl.tensor, count: tl.tensor, span: tl.tensor, ROWS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """This program's place on the first axis, its ROWS rows, its part, and that part's length."""
+    """This program's index on the first axis, its ROWS rows, its part, and that part's length."""
     program, blocks, parts = tl.program_id(0).to(tl.uint32), blocks.to(tl.uint32), parts.to(tl.uint32)
     part, block = (program % parts).to(tl.int64), program // parts
     row = (block % blocks).to(tl.int64) * ROWS + tl.arange(0, ROWS)
@@ -27,35 +27,35 @@ def _own_part(
 def reduce_kernel(
     x: tl.tensor, result: tl.tensor, norms: tl.tensor,
     stride_a: tl.int64, stride_r: tl.int64, stride_n: tl.int64,
-    rows: tl.int64, count: tl.int64, span: tl.int64, blocks: tl.int32, parts: tl.int32, keep: tl.int32,
+    rows: tl.int64, count: tl.int64, span: tl.int64, blocks: tl.int32, parts: tl.int32, needs_grad: tl.int32,
     ACROSS: tl.constexpr, ALIGN: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, SLICES: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program owns `span` columns of ROWS rows. ACROSS says that rows, not columns, are neighbours in memory."""
-    a, row, part, length = _own_part(blocks, parts, count, span, ROWS)
+    a, row, part, length = _program_tile(blocks, parts, count, span, ROWS)
     starts = x + a * stride_a + part * span * stride_n + (row if ACROSS else row * stride_r)
     peak, total = max_and_sum_exp(starts, row < rows, length, stride_n, norms.dtype.element_ty, BLOCK, ALIGN, SLICES)
-    place = (a * rows + row) * parts + part
-    tl.store(result + place, peak + tl.log2(total) * LN_2, row < rows)
-    if keep != 0:
-        tl.store(norms + 2 * place, peak, row < rows)
-        tl.store(norms + 2 * place + 1, tl.log2(tl.where(total == 0, 1.0, total)), row < rows)
+    offset = (a * rows + row) * parts + part
+    tl.store(result + offset, peak + tl.log2(total) * LN_2, row < rows)
+    if needs_grad != 0:
+        tl.store(norms + 2 * offset, peak, row < rows)
+        tl.store(norms + 2 * offset + 1, tl.log2(tl.where(total == 0, 1.0, total)), row < rows)
 
 
 @Kernel
 def softmax_kernel(
-    x: tl.tensor, result: tl.tensor, norms: tl.tensor, incoming: tl.tensor,
+    x: tl.tensor, result: tl.tensor, norms: tl.tensor, grad_output: tl.tensor,
     stride_a: tl.int64, stride_r: tl.int64, stride_n: tl.int64, out_a: tl.int64, out_r: tl.int64, out_n: tl.int64,
     rows: tl.int64, count: tl.int64, blocks: tl.int32, parts: tl.int32,
     ACROSS: tl.constexpr, ALIGN: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program owns BLOCK columns of ROWS rows, and writes incoming × softmax."""
-    a, row, part, length = _own_part(blocks, parts, count, BLOCK, ROWS)
-    live, place = row < rows, a * rows + row
+    """A program owns BLOCK columns of ROWS rows, and writes grad_output × softmax."""
+    a, row, part, length = _program_tile(blocks, parts, count, BLOCK, ROWS)
+    live, offset = row < rows, a * rows + row
     starts = x + a * stride_a + part * BLOCK * stride_n + (row if ACROSS else row * stride_r)
     pointers, exists = block_pointers(starts, 0, length, stride_n, BLOCK, ALIGN)
     scores = tl.load(pointers, live[:, None] & exists, 0.0)
-    peak, log_total = tl.load(norms + 2 * place, live, 0.0), tl.load(norms + 2 * place + 1, live, 0.0)
-    factor = tl.load(incoming + place, live, 0.0) * tl.exp2(-log_total)
+    peak, log_total = tl.load(norms + 2 * offset, live, 0.0), tl.load(norms + 2 * offset + 1, live, 0.0)
+    factor = tl.load(grad_output + offset, live, 0.0) * tl.exp2(-log_total)
     value = tl.exp2((scores.to(peak.dtype) - peak[:, None]) * LOG2_E) * factor[:, None]
     outs = result + a * out_a + part * BLOCK * out_n + (row if ACROSS else row * out_r)
     pointers, exists = block_pointers(outs, 0, length, out_n, BLOCK, ALIGN)
@@ -87,7 +87,7 @@ def reduce(x: Tensor, result: Tensor, norms: Tensor) -> None:
     height, block, warps = tile(count, across)
     blocks = ceil_div(rows, height)
     programs = batch * blocks
-    span = max(ceil_div(ceil_div(count, block), ceil_div(ENOUGH_PROGRAMS, max(programs, 1))), 4) * block
+    span = max(ceil_div(ceil_div(count, block), ceil_div(MIN_PROGRAMS, max(programs, 1))), 4) * block
     span = min(span, 2**30)
     parts = max(ceil_div(count, span), 1)
     partial = result if parts == 1 else torch.empty((batch, rows, parts), dtype=norms.dtype, device=x.device)
@@ -100,13 +100,13 @@ def reduce(x: Tensor, result: Tensor, norms: Tensor) -> None:
         reduce(partial, result, norms)
 
 
-def softmax(x: Tensor, result: Tensor, norms: Tensor, incoming: Tensor) -> None:
-    """Fill A×R×N `result` with contiguous A×R `incoming` times the softmax."""
+def softmax(x: Tensor, result: Tensor, norms: Tensor, grad_output: Tensor) -> None:
+    """Fill A×R×N `result` with contiguous A×R `grad_output` times the softmax."""
     batch, rows, count = x.shape
     across = _is_across(x, result)
     height, block, warps = tile(count, across)
     blocks, parts = ceil_div(rows, height), ceil_div(count, block)
     softmax_kernel(
-        batch * blocks * parts, warps, x, result, norms, incoming, *x.stride(), *result.stride(),
+        batch * blocks * parts, warps, x, result, norms, grad_output, *x.stride(), *result.stride(),
         rows, count, blocks, parts, across, row_alignment(count, x, result), height, block,
     )  # fmt: skip

@@ -1,4 +1,4 @@
-"""Contiguous copies. torch's own copy of a transposed tensor runs at a fifth of the card's bandwidth."""
+"""Contiguous copies. torch's own copy of a transposed tensor runs at a fifth of the GPU's bandwidth."""
 
 import triton.language as tl
 from torch import Tensor

@@ -9,7 +9,6 @@ import hashlib
 import os
 import pickle
 import sys
-import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -18,6 +17,8 @@ import llvmlite
 import numba
 from numba.core import caching, compiler, serialize
 from numba.core.runtime import rtsys
+
+from pathsum._core.writing import atomic_write
 
 _KERNELS = Path(__file__).parents[2]
 SOURCES = sorted(
@@ -39,18 +40,6 @@ def folders() -> list[Path]:
         _KERNELS / "__pycache__",
         Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "pathsum"),
     ]
-
-
-def _write(path: Path, contents: bytes) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    handle, temporary = tempfile.mkstemp(".part", dir=path.parent)
-    try:
-        with open(handle, "wb") as file:
-            file.write(contents)
-        os.chmod(temporary, 0o644)  # An image is often built by one user and run by another.
-        os.replace(temporary, path)
-    finally:
-        Path(temporary).unlink(missing_ok=True)
 
 
 class DiskCache(caching.NullCache):
@@ -81,5 +70,8 @@ class DiskCache(caching.NullCache):
         payload = serialize.dumps(compiled._reduce())
         for path in self._paths(signature, compiled.codegen):
             with contextlib.suppress(OSError):
-                return _write(path, hashlib.sha256(payload).digest() + payload)
+                path.parent.mkdir(parents=True, exist_ok=True)
+                with atomic_write(path, overwrite=True) as file:
+                    file.write(hashlib.sha256(payload).digest() + payload)
+                return
         self.unsaved.append(self.name)

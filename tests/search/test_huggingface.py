@@ -1,6 +1,7 @@
 """The hook against `generate` itself, on pretrained models."""
 
 import functools
+from unittest import mock
 
 import pytest
 import torch
@@ -61,12 +62,42 @@ def test_text_models(name, options):
     compare(model, **inputs, **{"num_beams": 5, "max_new_tokens": 8} | options)
 
 
-def test_a_mode_that_needs_what_a_hook_never_gets_is_refused():
+def test_stop_strings():
+    """`generate` withholds its `tokenizer` from a hook, and says that it has none. The criterion itself works."""
+    model, inputs, tokenizer = loaded("distilbert/distilgpt2")
+    options = {**inputs, "num_beams": 2, "max_new_tokens": 6}
+    compare(model, **options, stopping_criteria=[transformers.StopStringCriteria(tokenizer, ["that", "."])])
+    with pytest.raises(ValueError, match="could not locate a tokenizer"):
+        model.generate(**options, stop_strings=".", tokenizer=tokenizer, custom_generate=hf_beam_search)
+
+
+def test_a_streamer_gets_every_token_and_its_end():
     model, inputs, _ = loaded("distilbert/distilgpt2")
-    with pytest.raises(ValueError, match="leave custom_generate out"):
-        model.generate(
-            inputs.input_ids[:1], max_new_tokens=2, prompt_lookup_num_tokens=2, custom_generate=hf_beam_search
-        )
+    streamer, prompt = mock.Mock(), inputs.input_ids[:1]
+    found = model.generate(prompt, max_new_tokens=3, streamer=streamer, custom_generate=hf_beam_search)
+    assert [name for name, *_ in streamer.mock_calls] == ["put"] * 4 + ["end"]
+    assert torch.cat([call.args[0].flatten() for call in streamer.put.mock_calls]).tolist() == found[0].tolist()
+
+
+def test_synced_gpus_go_on_until_the_others_are_done(monkeypatch):
+    model, inputs, _ = loaded("distilbert/distilgpt2")
+    others_running = [1] * 5 + [0]
+    monkeypatch.setattr(torch.distributed, "all_reduce", lambda flag, op: flag.add_(others_running.pop(0)))
+    options = {**inputs, "num_beams": 2, "max_new_tokens": 3}
+    found = model.generate(**options, synced_gpus=True, custom_generate=hf_beam_search)
+    assert not others_running
+    assert torch.equal(found, model.generate(**options))
+
+
+def test_what_the_hook_cannot_do_is_refused():
+    model, inputs, _ = loaded("distilbert/distilgpt2")
+    for options, message in [
+        ({"prompt_lookup_num_tokens": 2}, "assisted_generation: leave custom_generate out"),
+        ({"assistant_model": model}, "assistant_model: leave custom_generate out"),
+        ({"streamer": mock.Mock(), "num_beams": 2}, "streamer cannot be used with beam search"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            model.generate(inputs.input_ids[:1], max_new_tokens=2, custom_generate=hf_beam_search, **options)
 
 
 def test_another_version_of_transformers_is_refused(monkeypatch):

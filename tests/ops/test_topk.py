@@ -57,7 +57,7 @@ def test_every_float_type(device, interpreted, dtype, largest):
 
 
 @pytest.mark.parametrize("largest", [True, False])
-@pytest.mark.parametrize("dtype", module.WHOLES, ids=str)
+@pytest.mark.parametrize("dtype", module.INT_DTYPES, ids=str)
 def test_every_integer_type(device, dtype, largest):
     low, high = torch.iinfo(dtype).min, torch.iinfo(dtype).max
     for count, k in [(20, 20), (131, 9), (4200, 5)]:
@@ -71,7 +71,7 @@ def test_every_integer_type(device, dtype, largest):
 def test_selecting_while_other_rows_are_read(device, monkeypatch, count, k, largest):
     if kernels.backend(device) == "cpu":
         pytest.skip("only the GPU overlaps")
-    monkeypatch.setattr(kernels.load("topk", device), "overlap_pays", lambda *_: True)
+    monkeypatch.setattr(kernels.load("topk", device), "prefers_overlap", lambda *_: True)
     check(awkward_rows(count, torch.float32)[:6].to(device), k, largest=largest)
 
 
@@ -80,7 +80,7 @@ def test_selecting_while_other_rows_are_read(device, monkeypatch, count, k, larg
 def test_selecting_by_sorting(device, monkeypatch, count, k, largest):
     if kernels.backend(device) == "cpu":
         pytest.skip("only the GPU sorts")
-    monkeypatch.setattr(kernels.load("topk", device), "sorting_pays", lambda *_: True)
+    monkeypatch.setattr(kernels.load("topk", device), "prefers_sort", lambda *_: True)
     rows = awkward_rows(count, torch.float32).to(device)
     extremes = torch.tensor([[-(2**31)], [2**31 - 1]], dtype=torch.int32, device=device).repeat(1, count)
     extremes[:, -1] = 3
@@ -187,7 +187,7 @@ def test_cuda_graph_and_no_sync(card, k):
 
 
 def test_new_sizes_compile_nothing(card):
-    from pathsum.kernels.topk.gpu_rows import maxima_kernel, select_kernel
+    from pathsum.kernels.topk.gpu import maxima_kernel, select_kernel
 
     pathsum.topk(torch.randn(3, 32_000, device=card), 8)
     before = len(maxima_kernel.compiled), len(select_kernel.compiled)
