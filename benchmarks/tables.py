@@ -1,4 +1,4 @@
-"""Saved results as Markdown: on the terminal, and between the markers in the manual."""
+"""Saved results as Markdown: on the terminal, and between the markers in the pages."""
 
 import json
 import re
@@ -6,7 +6,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 RESULTS = ROOT / "benchmarks" / "results"
-PAGES = [ROOT / "docs" / "performance.md"]
+PAGES = [ROOT / "docs" / "performance.md", ROOT / "benchmarks" / "README.md"]
 CHARTS = ROOT / "docs" / "charts"
 CLOCKS = {"cuda": {"GPU": "gpu_seconds", "wall": "wall_seconds"}, "cpu": {"time": "wall_seconds"}}
 HEADLINES = {
@@ -81,6 +81,10 @@ def _sweep_cells(row):
     return {"": row["case"], "layout": row["layout"], "size: time (the peer's ÷ ours)": times}
 
 
+def _caption(run):
+    return f"{run['hardware']}; {', '.join(f'{name} {version}' for name, version in run['versions'].items())}."
+
+
 def table(run):
     """One job on one device."""
     if own := {"startup": _startup_cells, "host": _host_cells, "sweep": _sweep_cells}.get(run["job"]):
@@ -88,17 +92,33 @@ def table(run):
     else:
         lines = [_cells(run, row, name) for row in run["rows"] for name in row["results"]]
     header = [title for title in lines[0] if any(line[title] for line in lines)]
-    caption = f"{run['hardware']}; {', '.join(f'{name} {version}' for name, version in run['versions'].items())}."
-    return f"{_markdown(header, [[line[title] or '' for title in header] for line in lines])}\n\n{caption}"
+    return f"{_markdown(header, [[line[title] or '' for title in header] for line in lines])}\n\n{_caption(run)}"
 
 
 def saved(name):
     return json.loads((RESULTS / f"{name}.json").read_text(encoding="utf-8"))
 
 
+def _results(run, case):
+    """On the CPU, those of one thread."""
+    return next(row for row in run["rows"] if row["case"] == case)["results"]
+
+
+def headlines():
+    """Our own times and memory, for the chart's bars."""
+    lines, hardware = [], {}
+    for title, (job, case) in HEADLINES.items():
+        runs = [saved(f"{job}-{device}") for device in CLOCKS]
+        gpu, cpu = (_results(run, case)["pathsum"] for run in runs)
+        times = gpu["gpu_seconds"], gpu["wall_seconds"], cpu["wall_seconds"]
+        lines.append([title, *map(_time, times), _digits(gpu["peak_bytes"] / 1e6)])
+        hardware |= dict.fromkeys(run["hardware"] for run in runs)
+    return f"{_markdown(['', 'GPU', 'wall', 'one CPU core', 'peak MB on the GPU'], lines)}\n\n{'; '.join(hardware)}."
+
+
 def _against_fastest(run, case, clock):
     """The fastest peer's time over ours, and that in words. It is 1, without words, if a side has no such time."""
-    results = next(row for row in run["rows"] if row["case"] == case)["results"]
+    results = _results(run, case)
     peers = [(each[clock], name) for name, each in results.items() if each[clock] and not name.startswith("pathsum")]
     if not results["pathsum"][clock] or not peers:
         return 1, ""
@@ -108,10 +128,10 @@ def _against_fastest(run, case, clock):
 
 def speedups():
     """For each way of timing, a bar for each headline."""
-    card = " or ".join(sorted({saved(f"{job}-cuda")["hardware"].split()[1] for job, _ in HEADLINES.values()}))
+    gpu = " or ".join(sorted({saved(f"{job}-cuda")["hardware"].split()[1] for job, _ in HEADLINES.values()}))
     columns = {
-        f"{card}, GPU time": ("cuda", "gpu_seconds"),
-        f"{card}, wall time": ("cuda", "wall_seconds"),
+        f"{gpu}, GPU time": ("cuda", "gpu_seconds"),
+        f"{gpu}, wall time": ("cuda", "wall_seconds"),
         "one CPU core": ("cpu", "wall_seconds"),
     }
     return {
@@ -124,6 +144,7 @@ def with_current_tables(page):
     """A page's text with everything between `<!-- table: NAME -->` and `<!-- end -->` made anew."""
 
     def fill(match):
-        return f"<!-- table: {match[1]} -->\n{table(saved(match[1]))}\n<!-- end -->"
+        contents = headlines() if match[1] == "headlines" else table(saved(match[1]))
+        return f"<!-- table: {match[1]} -->\n{contents}\n<!-- end -->"
 
     return re.sub(r"<!-- table: (\S+) -->.*?<!-- end -->", fill, page.read_text(encoding="utf-8"), flags=re.DOTALL)

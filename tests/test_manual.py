@@ -18,7 +18,7 @@ from benchmarks import tables
 from pathsum.cli import main
 from tests.utterances import LETTERS, hearing
 
-PAGES = [tables.ROOT / "README.md", *sorted((tables.ROOT / "docs").glob("*.md"))]
+PAGES = [tables.ROOT / "README.md", tables.ROOT / "benchmarks/README.md", *sorted(tables.ROOT.glob("docs/*.md"))]
 FENCE = re.compile(r"^```(\w*)\n(.*?)^```$", re.DOTALL | re.MULTILINE)
 OTHER_COMMANDS = ("make ", "pip install ", "python -m ")
 """These install, test or measure the project, so the tests cannot run them."""
