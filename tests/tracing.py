@@ -16,6 +16,17 @@ def compiled(function, device, builds=True):
     return torch.compile(function, fullgraph=True, backend="inductor" if can_build else "aot_eager")
 
 
+def check_operator(operator, inputs, constants, batch, config):
+    """Put both passes of a loss through `opcheck`."""
+    keywords, leaves = operator.keywords(config), [each.detach().requires_grad_() for each in inputs]
+    loss, *state = operator.forward_op(inputs, constants, list(batch), **keywords)
+    for op, arguments in [
+        (operator.forward_op, (leaves, constants, list(batch))),
+        (operator.backward_op, (inputs, constants, state, torch.ones_like(loss))),
+    ]:
+        assert set(torch.library.opcheck(op, arguments, keywords).values()) == {"SUCCESS"}
+
+
 @contextlib.contextmanager
 def host_syncs():
     """Collects a warning for each time that the host waits for the card."""

@@ -41,7 +41,8 @@ _MODULES = {
     "pathsum.losses.ctc": ["ctc_loss", "ctc_occupancy"],
     "pathsum.losses.transducer.full": ["multiblank_rnnt_loss", "rnnt_loss", "tdt_loss"],
     "pathsum.losses.transducer.joint": ["joint_rnnt_loss"],
-    "pathsum.losses.transducer.pruned": ["prune", "prune_ranges", "pruned_rnnt_loss"],
+    "pathsum.losses.transducer.pruned": ["prune", "pruned_rnnt_loss"],
+    "pathsum.losses.transducer.ranges": ["prune_ranges"],
     "pathsum.losses.transducer.simple": ["simple_rnnt_loss"],
     "pathsum.ops.logsumexp": ["logsumexp"],
     "pathsum.ops.topk": ["topk"],
@@ -59,7 +60,8 @@ if TYPE_CHECKING:
     from pathsum.losses.ctc import ctc_loss, ctc_occupancy
     from pathsum.losses.transducer.full import multiblank_rnnt_loss, rnnt_loss, tdt_loss
     from pathsum.losses.transducer.joint import joint_rnnt_loss
-    from pathsum.losses.transducer.pruned import prune, prune_ranges, pruned_rnnt_loss
+    from pathsum.losses.transducer.pruned import prune, pruned_rnnt_loss
+    from pathsum.losses.transducer.ranges import prune_ranges
     from pathsum.losses.transducer.simple import simple_rnnt_loss
     from pathsum.ops.logsumexp import logsumexp
     from pathsum.ops.topk import topk

@@ -10,7 +10,7 @@ from pathsum._core import checks
 from pathsum._core.checks import IntsLike
 from pathsum.losses.ctc import ctc_loss
 from pathsum.losses.transducer.full import multiblank_rnnt_loss, rnnt_loss, tdt_loss
-from pathsum.losses.transducer.joint import as_joiner, joint_rnnt_loss
+from pathsum.losses.transducer.joint import joiner_config, joint_rnnt_loss
 
 __all__ = ["CTCLoss", "JointRNNTLoss", "MultiblankRNNTLoss", "RNNTLoss", "TDTLoss"]
 
@@ -192,7 +192,7 @@ class JointRNNTLoss(_WithOptions):
             delay_penalty=delay_penalty, zero_infinity=zero_infinity, skip_negligible=skip_negligible,
             validate=validate,
         )  # fmt: skip
-        as_joiner(activation, dropout)
+        joiner_config(activation, dropout)
         self.activation, self.dropout = activation, dropout
         columns = vocabulary_size + (0 if durations is None else len(durations))
         self.linear = torch.nn.Linear(hidden_size, columns, bias, device, dtype)

@@ -12,7 +12,7 @@ from triton.backends.compiler import GPUTarget
 
 import pathsum
 from pathsum.kernels.common.gpu.launch import Kernel
-from pathsum.kernels.joiner.layout import RELU, TANH, Joiner
+from pathsum.kernels.joiner.layout import RELU, TANH, JoinerConfig
 from pathsum.kernels.lines import layout
 from pathsum.kernels.wfst.layout import STREAM
 from pathsum.losses.transducer.pair_sums import pair_sums
@@ -67,18 +67,18 @@ def line_calls():
 
 def joiner_calls():
     encoder, predictor, weight = (torch.zeros(*shape, 64, requires_grad=True) for shape in [(1, 2), (1, 2), (8,)])
-    stages, listed = pathsum.kernels.load("joiner", torch.device("cuda")), torch.zeros(4, dtype=torch.int32)
-    for dtype, joiner in [(torch.bfloat16, Joiner(TANH, 0.1)), (torch.float64, Joiner(RELU, 0.0))]:
+    stages, node_ids = pathsum.kernels.load("joiner", torch.device("cuda")), torch.zeros(4, dtype=torch.int32)
+    for dtype, joiner in [(torch.bfloat16, JoinerConfig(TANH, 0.1)), (torch.float64, JoinerConfig(RELU, 0.0))]:
         inputs = (
             encoder.to(dtype),
             predictor.to(dtype),
-            listed,
+            node_ids,
             torch.zeros(2, dtype=torch.long),
             joiner,
             weight.to(dtype),
         )
         stages.hidden_rows(*inputs)
-        stages.add_gradients(*inputs, listed, 0, *[encoder.to(torch.promote_types(dtype, torch.float32))] * 2)
+        stages.add_gradients(*inputs, node_ids, 0, *[encoder.to(torch.promote_types(dtype, torch.float32))] * 2)
     pair_sums(encoder, predictor)[0].sum().backward()
     pathsum.pruned_rnnt_loss(encoder[:, None], [[1]], [[[0, 1]]], [1], [1], 0, validate=False).backward()
 

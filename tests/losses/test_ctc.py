@@ -9,7 +9,9 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 import pathsum
-from pathsum.kernels.ctc.layout import Ctc
+from pathsum._core.targets import TargetBatch
+from pathsum.kernels.ctc.layout import CtcConfig
+from pathsum.losses.ctc import ctc_operator
 from tests.batches import Batch, batch_of, layouts, random_batch, seeds
 from tests.reference import ctc as reference
 
@@ -224,10 +226,9 @@ def test_alpha_and_beta_give_the_same_total_at_every_frame(device, interpreted):
     """A frame's mass is its sum of alpha × beta, over the total that alpha ends with."""
     frames = 30 if interpreted else 2000
     batch = batch_of([frames] * 2, [frames // 4, 3], 9).to(device)
-    problem = Ctc(*batch.scores.shape, frames // 4 + 1, 0, True, True, "sum", zero_infinity=False, keep=True)
-    state = problem.new_state(batch.scores)
-    pathsum.kernels.load("ctc", device).forward(*batch[:4], state, problem, None)
-    masses = state[3:].view(2, -1)[:, slice(*problem.places()[1:3])]
+    config = CtcConfig(*batch.scores.shape, frames // 4 + 1, 0, True, True, "sum", zero_infinity=False, needs_grad=True)
+    _, (state,) = ctc_operator([batch.scores], [], TargetBatch(*batch[1:4]), config)
+    masses = state[3:].view(2, -1)[:, slice(*config.offsets()[1:3])]
     assert_close(masses, masses.new_ones(2, frames), rtol=1e-5, atol=0)
 
 

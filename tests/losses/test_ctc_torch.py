@@ -9,9 +9,10 @@ import torch
 from torch.testing import assert_close
 
 import pathsum
-from pathsum.losses import ctc_autograd
+from pathsum.kernels.ctc.layout import CtcConfig
+from pathsum.losses.ctc import ctc_operator
 from tests.batches import batch_of
-from tests.tracing import captured, compiled, host_syncs
+from tests.tracing import captured, check_operator, compiled, host_syncs
 
 
 def loss_of(scores, targets, frames, labels, blank=0, **options):
@@ -27,7 +28,7 @@ def step(batch, function=loss_of, **options):
 def test_no_occupancies_without_a_gradient(device, monkeypatch):
     module, states = pathsum.kernels.load("ctc", device), []
     forward = module.forward
-    monkeypatch.setattr(module, "forward", lambda *call: states.append(call[4]) or forward(*call))
+    monkeypatch.setattr(module, "forward", lambda *call: states.append(call[1]) or forward(*call))
     batch = batch_of([9, 5], [3, 2], 6).to(device)
     with_gradient = loss_of(batch.scores.requires_grad_(), *batch[1:])
     for mode in (torch.no_grad, torch.inference_mode):
@@ -95,19 +96,8 @@ def test_compiles_with_lists_for_lengths(native):
 def test_opcheck(native, batch_first):
     batch = batch_of([6, 4], [2, 1], 5).to(native)
     scores = batch.scores.nan_to_num() if batch_first else batch.scores.nan_to_num().transpose(0, 1)
-    call = (
-        scores.requires_grad_(),
-        *batch[1:],
-        batch_first,
-        batch_first,
-        "mean" if batch_first else "none",
-        False,
-        True,
-    )
-    assert set(torch.library.opcheck(ctc_autograd.forward_operator.traced, call).values()) == {"SUCCESS"}
-    loss, state = (part.detach() for part in ctc_autograd.forward_operator(*call))
-    call = (scores.detach(), torch.ones_like(loss), state, batch.targets.shape[1] + 1, batch_first, batch_first)
-    assert set(torch.library.opcheck(ctc_autograd.gradient_operator.traced, call).values()) == {"SUCCESS"}
+    config = CtcConfig(2, 6, 5, 3, 0, batch_first, batch_first, "mean" if batch_first else "none", False, True)
+    check_operator(ctc_operator, [scores], [], batch[1:4], config)
 
 
 def test_cuda_graph_replays_on_new_values(card):

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch.testing import assert_close
 
 import pathsum
-from pathsum.losses import joiner_chunks
+from pathsum.losses.transducer import joiner_arcs
 from tests.batches import layouts
 from tests.lattices import VARIANTS, lattice_of
 from tests.reference import transducer as reference
@@ -59,8 +59,8 @@ def on_host(results):
 
 @pytest.fixture
 def small_chunks(monkeypatch):
-    monkeypatch.setattr(joiner_chunks, "CHUNK_BYTES", {"cpu": 0, "cuda": 0})
-    monkeypatch.setattr(joiner_chunks, "LEAST_ROWS", 11)
+    monkeypatch.setattr(joiner_arcs, "CHUNK_BYTES", {"cpu": 0, "cuda": 0})
+    monkeypatch.setattr(joiner_arcs, "MIN_ROWS", 11)
 
 
 @pytest.mark.parametrize(
@@ -86,15 +86,15 @@ def test_equals_the_unfused_loss(device, interpreted, small_chunks, activation, 
 
 def test_without_a_sync_the_list_is_padded_and_the_result_the_same(device, small_chunks, monkeypatch):
     inputs, transcripts = problem([4, 2], [1, 2], 5, 8, device=device)
-    monkeypatch.setattr(joiner_chunks, "_may_wait", lambda *_: False)
+    monkeypatch.setattr(joiner_arcs, "_may_sync", lambda *_: False)
     assert_close(on_host(step(inputs, transcripts)), expected(inputs, transcripts), rtol=1e-5, atol=1e-5)
 
 
 def test_skipping_leaves_out_many_nodes_and_changes_less_than_rounding(native, monkeypatch):
     inputs, transcripts = problem([150, 90], [60, 40], 30, 64, device=native)
-    counts, of = [], joiner_chunks._Nodes.of
+    counts, of = [], joiner_arcs._node_ids
     monkeypatch.setattr(
-        joiner_chunks._Nodes, "of", lambda chosen, *rest: counts.append(int(chosen.sum())) or of(chosen, *rest)
+        joiner_arcs, "_node_ids", lambda chosen, *rest: counts.append(int(chosen.sum())) or of(chosen, *rest)
     )
     skipping, whole = (step(inputs, transcripts, skip_negligible=skip) for skip in (True, False))
     assert counts[1] < 0.7 * counts[0] == 0.7 * counts[3] == 0.7 * (150 * 61 + 90 * 41)

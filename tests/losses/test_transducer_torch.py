@@ -9,11 +9,11 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import pathsum
-from pathsum.kernels.transducer.layout import Transducer
-from pathsum.losses import transducer_autograd
+from pathsum.kernels.transducer.layout import TransducerConfig
+from pathsum.losses.transducer.op import transducer_loss
 from tests.batches import layouts
 from tests.lattices import VARIANTS, lattice_of, loss_of, run
-from tests.tracing import captured, compiled, host_syncs
+from tests.tracing import captured, check_operator, compiled, host_syncs
 
 each_variant = pytest.mark.parametrize("variant", VARIANTS.values(), ids=VARIANTS)
 
@@ -118,13 +118,23 @@ def test_a_module_compiles(native):
 
 @each_variant
 def test_opcheck(native, variant):
-    batch, model = lattice_of([6, 4], [2, 1], 6, variant).to(native), Transducer(5, **variant)
-    logits = batch.scores.nan_to_num()
-    call = (logits.clone().requires_grad_(), *batch[1:4], *model, "mean", False, True)
-    assert set(torch.library.opcheck(transducer_autograd.forward_operator.traced, call).values()) == {"SUCCESS"}
-    loss, *state = (part.detach() for part in transducer_autograd.forward_operator(*call))
-    call = (logits, torch.ones_like(loss), [batch.targets, *state], *model)
-    assert set(torch.library.opcheck(transducer_autograd.gradient_operator.traced, call).values()) == {"SUCCESS"}
+    batch = lattice_of([6, 4], [2, 1], 6, variant).to(native)
+    config = TransducerConfig(3, 6, 5, **variant, reduction="mean", needs_grad=True)
+    check_operator(transducer_loss, [batch.scores.nan_to_num()], [batch.targets], batch[1:4], config)
+
+
+@pytest.mark.parametrize("source", ["pruned", "joiner"])
+def test_opcheck_of_the_other_sources(native, source):
+    batch = lattice_of([6, 4], [2, 1], 6).to(native)
+    shapes = {"pruned": [(2, 6, 3, 6)], "joiner": [(2, 6, 8), (2, 3, 8), (6, 8), (6,)]}[source]
+    node_ids_or_seed = torch.arange(36, dtype=torch.int32) if source == "pruned" else torch.tensor([1, 2])
+    inputs, constants = (
+        [torch.randn(shape, device=native) for shape in shapes],
+        [batch.targets, node_ids_or_seed.to(native)],
+    )
+    check_operator(
+        transducer_loss, inputs, constants, batch[1:4], TransducerConfig(3, 6, 5, needs_grad=True, source=source)
+    )
 
 
 @each_variant

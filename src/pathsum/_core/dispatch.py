@@ -36,8 +36,17 @@ def is_traced(scores: Tensor) -> bool:
     return torch.compiler.is_compiling() or type(scores) not in _PLAIN or scores.is_meta
 
 
+def is_capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and not torch.compiler.is_compiling() and torch.cuda.is_current_stream_capturing()
+
+
+def may_sync(scores: Tensor, wanted: bool) -> bool:
+    """Whether the host may read values: it wants to, and the call is neither traced nor captured."""
+    return wanted and not is_traced(scores) and (scores.is_cpu or not is_capturing(scores.device))
+
+
 class Operator(Generic[Result]):
-    """Its arguments go by position. The methods are those of the operator, which is `traced`."""
+    """Its arguments go by position. `traced` is the `torch.library` operator."""
 
     def __init__(self, name: str, function: Callable[..., Result]) -> None:
         self.name, self.function = name, function

@@ -5,22 +5,23 @@ from torch import Tensor
 
 from pathsum import kernels
 from pathsum._core import checks, dispatch
-from pathsum._core.checks import IntsLike, Transcripts
+from pathsum._core.checks import IntsLike
 from pathsum._core.dispatch import operator
+from pathsum._core.targets import TargetLimits, as_indices, as_padded_targets, check_targets
 from pathsum.kernels.align.layout import BestPaths
 
 
 @operator("best_paths")
 def best_paths_operator(
-    scores: Tensor, targets: Tensor, frames: Tensor | None, labels: Tensor | None, blank: int
+    scores: Tensor, targets: Tensor, input_lengths: Tensor | None, target_lengths: Tensor | None, blank: int
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    ready = [None if part is None else part.contiguous() for part in (targets, frames, labels)]
-    states, tokens, picked, failed = kernels.load("align", scores.device).best_paths(scores, *ready, blank)
+    packed = [None if part is None else part.contiguous() for part in (targets, input_lengths, target_lengths)]
+    states, tokens, picked, failed = kernels.load("align", scores.device).best_paths(scores, *packed, blank)
     return states, tokens, picked, failed
 
 
 @best_paths_operator.register_fake
-def _(scores: Tensor, targets: Tensor, frames: Tensor | None, labels: Tensor | None, blank: int) -> tuple[Tensor, ...]:
+def _(scores: Tensor, targets: Tensor, *_: object) -> tuple[Tensor, ...]:
     return tuple(BestPaths.allocate(scores, targets))
 
 
@@ -60,20 +61,20 @@ def forced_align(
     scores = dispatch.to_backend(log_probs.detach() if log_probs.requires_grad else log_probs)
     (batch, max_frames, vocabulary), device = scores.shape, scores.device
     blank = checks.blank_index(blank, vocabulary)
-    targets = checks.as_padded_targets(targets, batch)
+    targets = as_padded_targets(targets, batch)
     frames = None if input_lengths is None else checks.as_lengths("input_lengths", input_lengths, batch)
     labels = None if target_lengths is None else checks.as_lengths("target_lengths", target_lengths, batch)
-    ready = (
-        checks.for_kernels("targets", targets, device),
-        None if frames is None else checks.for_kernels("input_lengths", frames, device),
-        None if labels is None else checks.for_kernels("target_lengths", labels, device),
+    packed = (
+        as_indices("targets", targets, device),
+        None if frames is None else as_indices("input_lengths", frames, device),
+        None if labels is None else as_indices("target_lengths", labels, device),
     )
     if dispatch.is_traced(scores):
-        paths = BestPaths(*best_paths_operator(scores, *ready, blank))
+        paths = BestPaths(*best_paths_operator(scores, *packed, blank))
     else:
-        paths = kernels.load("align", device).best_paths(scores, *ready, blank)
-        if checks.may_sync(scores, validate) and any(paths.failed.tolist()):
+        paths = kernels.load("align", device).best_paths(scores, *packed, blank)
+        if dispatch.may_sync(scores, validate) and any(paths.failed.tolist()):
             frames = torch.full((batch,), max_frames) if frames is None else frames
             labels = torch.full((batch,), targets.shape[1]) if labels is None else labels
-            Transcripts(targets, frames, labels).check(max_frames, vocabulary, [blank], must_fit=True)
+            check_targets(targets, frames, labels, TargetLimits(batch, max_frames, vocabulary, blank), must_fit=True)
     return dispatch.to_input_device(paths.labels, log_probs), dispatch.to_input_device(paths.scores, log_probs)

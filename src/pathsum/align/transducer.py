@@ -3,29 +3,37 @@
 import torch
 from torch import Tensor
 
-from pathsum import kernels, transducers
-from pathsum._core import dispatch
-from pathsum._core.checks import IntsLike, Ready
+from pathsum import kernels
+from pathsum._core import checks, dispatch
+from pathsum._core.checks import IntsLike
 from pathsum._core.dispatch import operator
-from pathsum.kernels.transducer.layout import Transducer, TransducerState
+from pathsum._core.targets import TargetBatch, TargetLimits, as_padded_targets, pack_targets
+from pathsum.kernels.transducer.layout import TransducerConfig, TransducerState
 
 
-def _emission_frames(logits: Tensor, transcripts: Ready, model: Transducer) -> Tensor:
-    state = TransducerState.allocate(logits, len(model.steps), torch.float64)
-    transducers.weigh(logits, transcripts, state, model, 1.0)
-    frames: Tensor = kernels.load("transducer", logits.device).best_path(
-        state, model.steps, transcripts.targets.shape[1]
+def _emission_frames(logits: Tensor, batch: TargetBatch, blank: int) -> Tensor:
+    backend, config = (
+        kernels.load("transducer", logits.device),
+        TransducerConfig(logits.shape[2], logits.shape[3], blank),
     )
+    state = TransducerState.allocate(logits, config, torch.float64)
+    backend.prepare(*batch.tensors(), state, config)
+    batch.raise_if_invalid(state.scales)
+    backend.arc_logprobs(logits, batch.targets, state, config)
+    frames: Tensor = backend.best_path(state, config, batch.targets.shape[1])
     return frames
 
 
 @operator("rnnt_align")
-def align_operator(logits: Tensor, targets: Tensor, frames: Tensor, labels: Tensor, blank: int) -> Tensor:
-    return _emission_frames(logits, Ready.packed(targets, frames, labels), Transducer(blank))
+def align_operator(
+    logits: Tensor, targets: Tensor, logit_lengths: Tensor, target_lengths: Tensor, blank: int
+) -> Tensor:
+    batch = TargetBatch(targets.contiguous(), logit_lengths.contiguous(), target_lengths.contiguous())
+    return _emission_frames(logits, batch, blank)
 
 
 @align_operator.register_fake
-def _(logits: Tensor, targets: Tensor, frames: Tensor, labels: Tensor, blank: int) -> Tensor:
+def _(logits: Tensor, targets: Tensor, *_: object) -> Tensor:
     return targets.new_empty(targets.shape, dtype=torch.int64)
 
 
@@ -50,9 +58,11 @@ def rnnt_align(
     >>> rnnt_align(logits, [[0, 1]], [4], [2], blank=2)
     tensor([[1, 3]])
     """
-    scores, transcripts, model = transducers.pose(
-        logits, targets, logit_lengths, target_lengths, Transducer(blank), validate
-    )
+    checks.check_transducer_logits(logits)
+    scores, (size, frames, nodes, vocabulary) = dispatch.to_backend(logits.detach()), logits.shape
+    blank = checks.blank_index(blank, vocabulary)
+    limits = TargetLimits(size, frames, vocabulary, blank, max_labels=nodes - 1, lengths_name="logit_lengths")
+    batch = pack_targets(as_padded_targets(targets, size), logit_lengths, target_lengths, limits, scores, validate)
     if dispatch.is_traced(scores):
-        return dispatch.to_input_device(align_operator(scores.detach(), *transcripts[:3], model.blank), logits)
-    return dispatch.to_input_device(_emission_frames(scores.detach(), transcripts, model), logits)
+        return dispatch.to_input_device(align_operator(scores, *batch.tensors(), blank), logits)
+    return dispatch.to_input_device(_emission_frames(scores, batch, blank), logits)

@@ -3,62 +3,63 @@
 import torch
 from torch import Tensor
 
+from pathsum import kernels
 from pathsum._core import checks, dispatch
-from pathsum._core.checks import IntsLike, Ready, Transcripts
-from pathsum.kernels.ctc.layout import Ctc
-from pathsum.losses import ctc_autograd
+from pathsum._core.checks import IntsLike
+from pathsum._core.targets import TargetBatch, TargetLimits, pack_targets
+from pathsum.kernels.common.layout import gradient_like
+from pathsum.kernels.ctc.layout import CtcConfig
+from pathsum.losses.autograd import LossOperator, Tensors
 
 
-def _pad(ready: Ready, width: int, max_frames: int) -> Ready:
-    """Concatenated targets as B×width. A target of more than T labels has no path, however it is cut.
+class _CtcLoss(LossOperator[CtcConfig]):
+    """Its one input is the scores, and its state is one tensor."""
 
-    Unless the lengths add up, nobody knows where any target begins, and so every utterance is bad.
-    """
-    (targets, frames, labels, _), total = ready, ready.targets.shape[0]
-    counts = labels.clamp(0, total)
-    ends = counts.cumsum(0)
-    places = (ends - counts)[:, None] + torch.arange(width, device=labels.device)
-    padded = torch.cat([targets, targets.new_full((1,), -1)])[places.clamp(max=total)]
-    if ready.unchecked is None:
-        labels = torch.where((counts == labels).all() & (ends[-1:] == total), labels, -1)
-    return Ready(padded, frames, labels.clamp(max=max_frames + 1))
+    def new_state(self, inputs: Tensors, config: CtcConfig) -> Tensors:
+        return (config.new_state(inputs[0]),)
+
+    def forward(
+        self, inputs: Tensors, constants: Tensors, batch: TargetBatch, state: Tensors, config: CtcConfig
+    ) -> Tensor:
+        backend = kernels.load("ctc", inputs[0].device)
+        workspace = backend.prepare(*batch.tensors(), state[0], config)
+        batch.raise_if_invalid(workspace.scales)  # Before the heavy kernels, which then overlap the host.
+        loss: Tensor = backend.forward(inputs[0], state[0], workspace, config)
+        return loss
+
+    def backward(
+        self, inputs: Tensors, constants: Tensors, state: Tensors, grad_output: Tensor, config: CtcConfig
+    ) -> list[Tensor]:
+        return [kernels.load("ctc", inputs[0].device).gradient(inputs[0], grad_output, state[0], config)]
+
+    def empty_gradients(self, inputs: Tensors, config: CtcConfig) -> list[Tensor]:
+        return [gradient_like(inputs[0])]
 
 
-def _pose(
-    log_probs: Tensor, targets: IntsLike, input_lengths: IntsLike, target_lengths: IntsLike,
-    blank: int, from_logits: bool, batch_first: bool, validate: bool, ending: tuple[str, bool, bool],
-) -> tuple[Tensor, Ready, Ctc]:  # fmt: skip
-    """A call in the kernels' terms. `ending` is the problem's last three fields."""
+ctc_operator = _CtcLoss("ctc", CtcConfig)
+
+
+def _prepare_inputs(
+    log_probs: Tensor, targets: IntsLike, input_lengths: IntsLike, target_lengths: IntsLike, blank: int, *,
+    from_logits: bool, batch_first: bool, validate: bool, reduction: str, zero_infinity: bool, needs_grad: bool,
+) -> tuple[Tensor, TargetBatch, CtcConfig]:  # fmt: skip
     checks.check_scores("log_probs", log_probs, (2, 3), "B×T×V or T×V" if batch_first else "T×B×V or T×V")
-    scores = dispatch.to_backend(log_probs)
-    if is_single := scores.dim() == 2:
-        scores, batch_first = scores[None], True
+    scores, targets = dispatch.to_backend(log_probs), checks.as_tensor("targets", targets)
+    if scores.dim() == 2:
+        scores, targets, batch_first = scores[None], targets[None] if targets.dim() == 1 else targets, True
+        reduction = "sum" if reduction == "none" else reduction
     first, second, vocabulary = scores.shape
-    batch, max_frames = (first, second) if batch_first else (second, first)
+    size, frames = (first, second) if batch_first else (second, first)
+    if len(shape := targets.shape) != 1 and (len(shape) != 2 or shape[0] != size):
+        raise ValueError(f"targets must be {size}×S, or concatenated into one axis, but has shape {tuple(shape)}")
     blank = checks.blank_index(blank, vocabulary)
-    given = Transcripts(
-        checks.as_tensor("targets", targets),
-        checks.as_lengths("input_lengths", input_lengths, batch),
-        checks.as_lengths("target_lengths", target_lengths, batch),
-    )
-    if is_single and given.targets.dim() == 1:
-        given = given._replace(targets=given.targets[None])
-    shape = given.targets.shape
-    if len(shape) != 1 and (len(shape) != 2 or shape[0] != batch):
-        raise ValueError(f"targets must be {batch}×S, or concatenated into one axis, but has shape {tuple(shape)}")
-    validate = checks.may_sync(scores, validate)
-    ready = given.on(scores.device, validate)
-    if len(shape) == 1:
-        longest = shape[0]
-        if validate:
-            # The longest target sizes the scratch, so here the one sync comes first.
-            longest = given.check(max_frames, vocabulary, [blank])
-        elif given.labels.is_cpu and batch > 0 and not dispatch.is_traced(scores):
-            longest = min(max(int(given.labels.nan_to_num(0, 0, 0).max()), 0), longest)
-        ready = _pad(ready, min(longest, max_frames + 1), max_frames)
-        shape = ready.targets.shape
-    sizes = batch, max_frames, vocabulary, shape[1] + 1
-    return scores, ready, Ctc._make((*sizes, blank, bool(from_logits), bool(batch_first), *ending))
+    limits = TargetLimits(size, frames, vocabulary, blank)
+    batch = pack_targets(targets, input_lengths, target_lengths, limits, scores, validate)
+    config = CtcConfig(
+        size, frames, vocabulary, batch.targets.shape[1] + 1, blank,
+        bool(from_logits), bool(batch_first), reduction, bool(zero_infinity), needs_grad,
+    )  # fmt: skip
+    return scores, batch, config
 
 
 def ctc_loss(
@@ -98,10 +99,12 @@ def ctc_loss(
     """
     checks.check_reduction(reduction)
     checks.check_float("log_probs", log_probs)
-    reduction = "sum" if reduction == "none" and log_probs.dim() == 2 else reduction
-    ending = reduction, bool(zero_infinity), log_probs.requires_grad and torch.is_grad_enabled()
-    call = _pose(log_probs, targets, input_lengths, target_lengths, blank, from_logits, batch_first, validate, ending)
-    return dispatch.to_input_device(ctc_autograd.loss(*call), log_probs)
+    scores, batch, config = _prepare_inputs(
+        log_probs, targets, input_lengths, target_lengths, blank,
+        from_logits=from_logits, batch_first=batch_first, validate=validate, reduction=reduction,
+        zero_infinity=zero_infinity, needs_grad=log_probs.requires_grad and torch.is_grad_enabled(),
+    )  # fmt: skip
+    return dispatch.to_input_device(ctc_operator((scores,), (), batch, config)[0], log_probs)
 
 
 def ctc_occupancy(
@@ -125,7 +128,13 @@ def ctc_occupancy(
     tensor([[0.3333, 0.6667, 0.0000],
             [0.3333, 0.6667, 0.0000]])
     """
-    ending = "sum", False, True
-    call = _pose(log_probs, targets, input_lengths, target_lengths, blank, from_logits, batch_first, validate, ending)
-    occupancy = ctc_autograd.occupancy(*call)
+    scores, batch, config = _prepare_inputs(
+        log_probs, targets, input_lengths, target_lengths, blank, from_logits=from_logits, batch_first=batch_first,
+        validate=validate, reduction="sum", zero_infinity=False, needs_grad=True,
+    )  # fmt: skip
+    inputs = (scores.detach(),)
+    total, state = ctc_operator(inputs, (), batch, config)
+    # The occupancy is the size of the summed loss's gradient, without its softmax.
+    backward = ctc_operator.gradients if dispatch.is_traced(scores) else ctc_operator.backward
+    occupancy = backward(inputs, (), state, torch.ones_like(total), config._replace(from_logits=False))[0].abs_()
     return dispatch.to_input_device(occupancy[0] if log_probs.dim() == 2 else occupancy, log_probs)

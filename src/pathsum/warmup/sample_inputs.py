@@ -15,7 +15,8 @@ from pathsum.align.transducer import rnnt_align
 from pathsum.losses.ctc import ctc_loss, ctc_occupancy
 from pathsum.losses.transducer.full import multiblank_rnnt_loss, rnnt_loss, tdt_loss
 from pathsum.losses.transducer.joint import joint_rnnt_loss
-from pathsum.losses.transducer.pruned import prune_ranges, pruned_rnnt_loss
+from pathsum.losses.transducer.pruned import pruned_rnnt_loss
+from pathsum.losses.transducer.ranges import prune_ranges
 from pathsum.losses.transducer.simple import simple_rnnt_loss
 from pathsum.ops.logsumexp import logsumexp
 from pathsum.ops.topk import topk

@@ -21,10 +21,12 @@ from torch import Tensor
 from pathsum.kernels.common.layout import working_dtype
 
 FRAMES, LABELS, TOKENS = range(3)
-"""Among a record's whole numbers."""
+"""Among a record's integers."""
 
 
-class Ctc(NamedTuple):
+class CtcConfig(NamedTuple):
+    """A call's sizes and options."""
+
     batch: int
     frames: int
     vocabulary: int
@@ -34,19 +36,19 @@ class Ctc(NamedTuple):
     batch_first: bool
     reduction: str
     zero_infinity: bool
-    keep: bool
+    needs_grad: bool
     """Whether to find occupancies."""
 
-    def places(self) -> tuple[int, int, int, int]:
+    def offsets(self) -> tuple[int, int, int, int]:
         """Where a record's norms, masses and occupancy begin, and its length."""
         _, frames, _, columns = self[:4]
         norms = 2 + 2 * columns
         occupancy = norms + 3 * frames
-        return norms, norms + 2 * frames, occupancy, occupancy + frames * columns if self.keep else occupancy
+        return norms, norms + 2 * frames, occupancy, occupancy + frames * columns if self.needs_grad else occupancy
 
     def new_state(self, scores: Tensor) -> Tensor:
-        return scores.new_empty(self.batch * (self.places()[3] + 1) + 1, dtype=working_dtype(scores))
+        return scores.new_empty(self.batch * (self.offsets()[3] + 1) + 1, dtype=working_dtype(scores))
 
-    def in_order(self, strides: tuple[int, ...]) -> tuple[int, ...]:
+    def batch_major(self, strides: tuple[int, ...]) -> tuple[int, ...]:
         """From the caller's layout to B, T and the rest."""
         return strides if self.batch_first else (strides[1], strides[0], *strides[2:])

@@ -9,7 +9,7 @@ HIDDEN_MULTIPLE = 64
 DROPOUT_BITS = 24
 
 
-class Joiner(NamedTuple):
+class JoinerConfig(NamedTuple):
     """What comes between the sum of two outputs and the linear layer.
 
     Dropout keeps an element by a hash of the seed, its node and its column, so any chunk can replay it.
@@ -19,6 +19,6 @@ class Joiner(NamedTuple):
     dropout: float
 
     @property
-    def dropping(self) -> tuple[int, float]:
+    def dropout_terms(self) -> tuple[int, float]:
         """A hash below the first is dropped; the second scales the rest."""
         return round(self.dropout * 2**DROPOUT_BITS), 1 / (1 - self.dropout) if self.dropout < 1 else 0.0

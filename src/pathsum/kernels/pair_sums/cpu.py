@@ -20,14 +20,16 @@ def _sums_kernel(begin: int, end: int, first: Array, second: Array, pairs: Array
 
 
 @kernel
-def _gradient_kernel(first: Array, second: Array, pairs: Array, sums: Array, incoming: Array, gradient: Array) -> None:
+def _gradient_kernel(
+    first: Array, second: Array, pairs: Array, sums: Array, grad_output: Array, gradient: Array
+) -> None:
     for pair in range(len(pairs)):
         b, i, j = pairs[pair]
         for k in range(first.shape[2]):
-            gradient[b, i, k] += incoming[pair] * math.exp(first[b, i, k] + second[b, j, k] - sums[pair])
+            gradient[b, i, k] += grad_output[pair] * math.exp(first[b, i, k] + second[b, j, k] - sums[pair])
 
 
-def mend_sums(first: Tensor, second: Tensor, marks: Tensor, sums: Tensor) -> None:
+def exact_sums(first: Tensor, second: Tensor, marks: Tensor, sums: Tensor) -> None:
     """Sum the marked pairs directly. One with nothing but −inf gets 0."""
     if len(pairs := marks.nonzero().contiguous()):
         parallel_for(
@@ -35,9 +37,9 @@ def mend_sums(first: Tensor, second: Tensor, marks: Tensor, sums: Tensor) -> Non
         )
 
 
-def mend_gradient(
-    first: Tensor, second: Tensor, marks: Tensor, sums: Tensor, incoming: Tensor, gradient: Tensor
+def add_exact_gradient(
+    first: Tensor, second: Tensor, marks: Tensor, sums: Tensor, grad_output: Tensor, gradient: Tensor
 ) -> None:
     """Add the marked pairs' part to the gradient of `first`. The pairs' three tables may be transposed alike."""
     if len(pairs := marks.nonzero().contiguous()):
-        _gradient_kernel(*map(array, (first, second, pairs, sums[marks], incoming[marks], gradient)))
+        _gradient_kernel(*map(array, (first, second, pairs, sums[marks], grad_output[marks], gradient)))

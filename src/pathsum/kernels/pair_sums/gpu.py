@@ -23,7 +23,7 @@ def _next_marked(marks: tl.tensor, stride: tl.tensor, start: tl.tensor, others: 
 
 @Kernel
 def pairs_kernel(
-    first: tl.tensor, second: tl.tensor, marks: tl.tensor, sums: tl.tensor, incoming: tl.tensor, gradient: tl.tensor,
+    first: tl.tensor, second: tl.tensor, marks: tl.tensor, sums: tl.tensor, grad_output: tl.tensor, gradient: tl.tensor,
     stride_i: tl.int64, stride_j: tl.int64, rows: tl.int32, others: tl.int32, columns: tl.int32, BACKWARD: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program owns one row of `first`, and goes through its marked pairs in order."""
@@ -37,7 +37,7 @@ def pairs_kernel(
             exists = at + tl.arange(0, BLOCK) < columns
             x = tl.load(first + own + at, exists, -INF) + tl.load(second + other + at, exists, -INF)
             if BACKWARD:
-                share = tl.load(incoming + pair) * tl.exp(x - tl.load(sums + pair))
+                share = tl.load(grad_output + pair) * tl.exp(x - tl.load(sums + pair))
                 tl.store(gradient + own + at, tl.load(gradient + own + at, exists) + share, exists)
             else:
                 higher = tl.maximum(peak, tl.max(x))
@@ -48,16 +48,16 @@ def pairs_kernel(
         j = _next_marked(marks + pairs, stride_j, j + 1, others)
 
 
-def mend_sums(first: Tensor, second: Tensor, marks: Tensor, sums: Tensor) -> None:
+def exact_sums(first: Tensor, second: Tensor, marks: Tensor, sums: Tensor) -> None:
     """Sum the marked pairs directly. One with nothing but −inf gets 0."""
     _launch(first, second, marks, sums, sums, first, backward=False)
 
 
-def mend_gradient(
-    first: Tensor, second: Tensor, marks: Tensor, sums: Tensor, incoming: Tensor, gradient: Tensor
+def add_exact_gradient(
+    first: Tensor, second: Tensor, marks: Tensor, sums: Tensor, grad_output: Tensor, gradient: Tensor
 ) -> None:
     """Add the marked pairs' part to the gradient of `first`. The pairs' three tables may be transposed alike."""
-    _launch(first, second, marks, sums, incoming, gradient, backward=True)
+    _launch(first, second, marks, sums, grad_output, gradient, backward=True)
 
 
 def _launch(*tables: Tensor, backward: bool) -> None:

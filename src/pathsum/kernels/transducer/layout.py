@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from pathsum.kernels.common.layout import working_dtype
+from pathsum.kernels.common.layout import NO_ARC, working_dtype
 
 SKEW = 16
 """Node (t, u) is stored in cell u // SKEW, row t + u % SKEW, lane u % SKEW. A row of a cell is then a
@@ -32,9 +32,13 @@ def steps_of(big_blanks: tuple[int, ...], durations: tuple[int, ...]) -> tuple[S
     return Step(1, 0, 0, -1), Step(0, 1, 0, -1), *(Step(d, 0, i + 1, -1) for i, d in enumerate(big_blanks))
 
 
-class Transducer(NamedTuple):
-    """How a row of logits weighs its arcs, and what is done to its gradient."""
+class TransducerConfig(NamedTuple):
+    """How a row of logits weighs its arcs, where the rows come from, and what is done to the loss and its gradient."""
 
+    nodes: int
+    """U + 1: the nodes of a frame."""
+    vocabulary: int
+    """The tokens' columns. Those of the durations follow them."""
     blank: int
     big_blanks: tuple[int, ...] = ()
     durations: tuple[int, ...] = ()
@@ -43,10 +47,27 @@ class Transducer(NamedTuple):
     delay_penalty: float = 0.0
     fastemit: float = 0.0
     clamp: float = float("inf")
+    reduction: str = "none"
+    zero_infinity: bool = False
+    needs_grad: bool = False
+    """Whether to find occupancies."""
+    source: str = "full"
+    """Of the rows: "full" or "pruned" logits, or a "joiner"."""
+    inplace: bool = False
+    """For full logits: the gradient is written over them."""
+    activation: int = 0
+    """For a joiner, as are the fields below."""
+    dropout: float = 0.0
+    skip_negligible: bool = False
+    may_sync: bool = False
 
     @property
     def steps(self) -> tuple[Step, ...]:
         return steps_of(self.big_blanks, self.durations)
+
+    def share(self, batch: int) -> float:
+        """An utterance's weight in the reduction."""
+        return 1 / max(batch, 1) if self.reduction == "mean" else 1.0
 
 
 class TransducerState(NamedTuple):
@@ -62,15 +83,21 @@ class TransducerState(NamedTuple):
     """B×cells×(T+SKEW)×steps×SKEW: each arc's weight in base 2, and then its occupancy."""
 
     @staticmethod
-    def allocate(logits: Tensor, steps: int, arc_dtype: torch.dtype | None = None) -> "TransducerState":
-        batch, frames, nodes, _ = logits.shape
-        real = working_dtype(logits)
+    def allocate(like: Tensor, config: TransducerConfig, arc_dtype: torch.dtype | None = None) -> "TransducerState":
+        """`like` is B×T×…: the logits, or the encoder's output."""
+        (batch, frames), nodes, real = like.shape[:2], config.nodes, working_dtype(like)
+        cells, steps = (nodes + SKEW - 1) // SKEW, len(config.steps)
         return TransducerState(
-            logits.new_empty((batch, 2), dtype=torch.int32),
-            logits.new_empty((batch,), dtype=real),
-            logits.new_empty((batch, frames, nodes, 2), dtype=real),
-            logits.new_empty((batch, (nodes + SKEW - 1) // SKEW, frames + SKEW, steps, SKEW), dtype=arc_dtype or real),
+            like.new_empty((batch, 2), dtype=torch.int32),
+            like.new_empty((batch,), dtype=real),
+            like.new_empty((batch, frames, nodes, 2), dtype=real),
+            like.new_empty((batch, cells, frames + SKEW, steps, SKEW), dtype=arc_dtype or real),
         )
+
+    def clear_arcs(self) -> None:
+        """Before only some nodes get their weights: the others have no arcs."""
+        self.norms.zero_()
+        self.arcs.fill_(NO_ARC)
 
     def arcs_by_node(self) -> Tensor:
         """B×T×(U+1)×steps."""
@@ -85,6 +112,6 @@ class TransducerState(NamedTuple):
         return (frames[:, None] < self.sizes[:, None, :1]) & (positions <= self.sizes[:, None, 1:])
 
 
-def as_listed(rows: Tensor) -> Tensor:
-    """N×V rows as the logits that go with a list of nodes: the int32 (b·T + t)·(U+1) + u of each row, or −1."""
+def as_node_rows(rows: Tensor) -> Tensor:
+    """N×V rows as the logits that go with `node_ids`: the int32 (b·T + t)·(U+1) + u of each row, or −1."""
     return rows.as_strided((1, 1, *rows.shape), (0, 0, *rows.stride()))

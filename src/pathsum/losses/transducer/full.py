@@ -1,45 +1,30 @@
 """The transducer losses: RNN-T, multi-blank and TDT."""
 
-import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from pathsum import transducers
 from pathsum._core import checks, dispatch
-from pathsum._core.checks import IntsLike, as_float
-from pathsum.kernels.transducer.layout import Transducer
-from pathsum.losses import transducer_autograd
-from pathsum.losses.transducer_autograd import Options
-from pathsum.transducers import as_durations
-
-
-def with_options(variant: Transducer, clamp: float, fastemit_lambda: float, delay_penalty: float) -> Transducer:
-    return Transducer(
-        *variant[:4],
-        as_float("sigma", variant.sigma, -math.inf),
-        as_float("delay_penalty", delay_penalty),
-        as_float("fastemit_lambda", fastemit_lambda),
-        float(clamp) if clamp != math.inf and as_float("clamp", clamp, -math.inf) > 0 else math.inf,
-    )
-
-
-def tdt_durations(durations: Sequence[int]) -> tuple[int, ...]:
-    if not any(found := as_durations("durations", durations, 0)):
-        raise ValueError(f"durations is {list(found)}, but one must be above 0, or no path could end")
-    return found
+from pathsum._core.checks import IntsLike
+from pathsum.losses.transducer.config import as_big_blanks, as_tdt_durations, make_batch, make_config
+from pathsum.losses.transducer.logit_arcs import check_overwritable
+from pathsum.losses.transducer.op import transducer_loss
 
 
 def _loss(
-    logits: Tensor, transcripts: tuple[IntsLike, IntsLike, IntsLike], variant: Transducer, reduction: str,
-    clamp: float, fastemit_lambda: float, delay_penalty: float, zero_infinity: bool, inplace: bool, validate: bool,
+    logits: Tensor, targets: IntsLike, logit_lengths: IntsLike, target_lengths: IntsLike, blank: int, reduction: str,
+    *, inplace: bool, validate: bool, **options: Any,
 ) -> Tensor:  # fmt: skip
-    checks.check_reduction(reduction)
-    model = with_options(variant, clamp, fastemit_lambda, delay_penalty)
-    scores, ready, model = transducers.pose(logits, *transcripts, model, validate)
-    options = Options(reduction, bool(zero_infinity), torch.is_grad_enabled() and logits.requires_grad)
-    return dispatch.to_input_device(transducer_autograd.loss(scores, ready, model, options, inplace), logits)
+    checks.check_transducer_logits(logits)
+    scores, (_, _, nodes, columns) = dispatch.to_backend(logits), logits.shape
+    needs_grad = logits.requires_grad and torch.is_grad_enabled()
+    if inplace := bool(inplace) and needs_grad and not dispatch.is_traced(scores):
+        check_overwritable(scores)
+    config = make_config(nodes, columns, blank, reduction, needs_grad=needs_grad, inplace=inplace, **options)
+    batch = make_batch(scores, targets, logit_lengths, target_lengths, config, validate)
+    return dispatch.to_input_device(transducer_loss((scores,), (batch.targets,), batch, config)[0], logits)
 
 
 def rnnt_loss(
@@ -82,8 +67,9 @@ def rnnt_loss(
     tensor(7.3540)
     """
     return _loss(
-        logits, (targets, logit_lengths, target_lengths), Transducer(blank, softmax=bool(fused_log_softmax)),
-        reduction, clamp, fastemit_lambda, delay_penalty, zero_infinity, inplace, validate,
+        logits, targets, logit_lengths, target_lengths, blank, reduction,
+        softmax=fused_log_softmax, clamp=clamp, fastemit_lambda=fastemit_lambda,
+        delay_penalty=delay_penalty, zero_infinity=zero_infinity, inplace=inplace, validate=validate,
     )  # fmt: skip
 
 
@@ -114,10 +100,10 @@ def multiblank_rnnt_loss(
     >>> multiblank_rnnt_loss(torch.zeros(1, 2, 1, 2), [[]], [2], [0], [2]).exp()  # 1 / (1/4 + 1/2)
     tensor(1.3333)
     """
-    variant = Transducer(blank, as_durations("big_blank_durations", big_blank_durations, 2), sigma=sigma)
     return _loss(
-        logits, (targets, logit_lengths, target_lengths), variant,
-        reduction, clamp, fastemit_lambda, delay_penalty, zero_infinity, inplace, validate,
+        logits, targets, logit_lengths, target_lengths, blank, reduction,
+        big_blanks=as_big_blanks(big_blank_durations), sigma=sigma, clamp=clamp, fastemit_lambda=fastemit_lambda,
+        delay_penalty=delay_penalty, zero_infinity=zero_infinity, inplace=inplace, validate=validate,
     )  # fmt: skip
 
 
@@ -150,8 +136,8 @@ def tdt_loss(
     >>> tdt_loss(torch.zeros(1, 1, 2, 4), [[0]], [1], [1], [0, 1]).exp()  # two arcs of 1/4 each
     tensor(16.)
     """
-    variant = Transducer(blank, (), tdt_durations(durations), sigma=sigma)
     return _loss(
-        logits, (targets, logit_lengths, target_lengths), variant,
-        reduction, clamp, fastemit_lambda, delay_penalty, zero_infinity, inplace, validate,
+        logits, targets, logit_lengths, target_lengths, blank, reduction,
+        durations=as_tdt_durations(durations), sigma=sigma, clamp=clamp, fastemit_lambda=fastemit_lambda,
+        delay_penalty=delay_penalty, zero_infinity=zero_infinity, inplace=inplace, validate=validate,
     )  # fmt: skip

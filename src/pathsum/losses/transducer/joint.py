@@ -5,28 +5,26 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from pathsum import transducers
 from pathsum._core import checks, dispatch
 from pathsum._core.checks import IntsLike
-from pathsum.kernels.joiner.layout import ACTIVATIONS, Joiner
-from pathsum.kernels.transducer.layout import Transducer
-from pathsum.losses import joiner_autograd
-from pathsum.losses.ranges import Ranges
-from pathsum.losses.transducer.full import tdt_durations, with_options
-from pathsum.losses.transducer_autograd import Options
+from pathsum.kernels.joiner.layout import ACTIVATIONS, JoinerConfig
+from pathsum.losses.autograd import needs_grad
+from pathsum.losses.transducer.config import as_big_blanks, as_tdt_durations, check_pair, make_batch, make_config
+from pathsum.losses.transducer.op import transducer_loss
+from pathsum.losses.transducer.ranges import as_ranges, within_ranges
 
 
-def as_joiner(activation: str | None, dropout: float) -> Joiner:
+def joiner_config(activation: str | None, dropout: float) -> JoinerConfig:
     if (activation := "none" if activation is None else activation) not in ACTIVATIONS:
         raise ValueError(f"activation must be 'tanh', 'relu', 'sigmoid' or 'none', not {activation!r}")
-    if (chance := checks.as_float("dropout", dropout)) > 1:
+    if (probability := checks.as_float("dropout", dropout)) > 1:
         raise ValueError(f"dropout is {dropout}, but must be from 0 to 1")
-    return Joiner(ACTIVATIONS.index(activation), chance)
+    return JoinerConfig(ACTIVATIONS.index(activation), probability)
 
 
-def _layer(encoder_out: Tensor, predictor_out: Tensor, weight: Tensor, bias: Tensor | None) -> list[Tensor]:
-    """Checked, within reach, and under autocast in its type."""
-    transducers.check_pair(("encoder_out", "predictor_out"), encoder_out, predictor_out, "H")
+def _prepare_inputs(encoder_out: Tensor, predictor_out: Tensor, weight: Tensor, bias: Tensor | None) -> list[Tensor]:
+    """Checked, on a device with kernels, and under autocast in its type."""
+    check_pair(("encoder_out", "predictor_out"), encoder_out, predictor_out, "H")
     checks.check_scores("weight", weight, (2,), "V×H")
     if weight.shape[1] != encoder_out.shape[2] or 0 in weight.shape:
         raise ValueError(f"weight must be V×{encoder_out.shape[2]} and not empty, but has shape {tuple(weight.shape)}")
@@ -82,7 +80,7 @@ def joint_rnnt_loss(
         bias: V, or None.
         blank: the blank's index; a negative one counts from the end.
         activation: "tanh", "relu", "sigmoid" or "none".
-        dropout: the chance that a hidden element is zeroed, drawn from torch's generator.
+        dropout: the probability that a hidden element is zeroed, drawn from torch's generator.
         ranges: B×T×R from `prune_ranges`. It makes this `prune`, the joiner and `pruned_rnnt_loss` in one.
         big_blank_durations: makes it `multiblank_rnnt_loss`.
         durations: makes it `tdt_loss`.
@@ -92,32 +90,23 @@ def joint_rnnt_loss(
     >>> joint_rnnt_loss(torch.zeros(1, 4, 8), torch.zeros(1, 3, 8), torch.ones(5, 8), None, [[1, 2]], [4], [2], 0)
     tensor(7.3540)
     """
-    checks.check_reduction(reduction)
-    joiner = as_joiner(activation, dropout)
-    big_blanks = transducers.as_durations("big_blank_durations", big_blank_durations, 2)
-    variant = Transducer(
-        blank, big_blanks, () if durations is None else tdt_durations(durations), bool(fused_log_softmax), sigma
-    )
-    if sum([bool(big_blanks), bool(variant.durations), not variant.softmax]) > 1:
+    joiner, big_blanks = joiner_config(activation, dropout), as_big_blanks(big_blank_durations)
+    durations = () if durations is None else as_tdt_durations(durations)
+    if sum([bool(big_blanks), bool(durations), not fused_log_softmax]) > 1:
         raise ValueError("give at most one of big_blank_durations, durations and fused_log_softmax=False")
-    encoder, predictor, matrix, *offsets = inputs = _layer(encoder_out, predictor_out, weight, bias)
-    lattice = transducers.lattice_like(encoder, predictor.shape[1], len(matrix))
-    model = with_options(variant, clamp, fastemit_lambda, delay_penalty)
-    _, ready, model = transducers.pose(lattice, targets, logit_lengths, target_lengths, model, validate)
-    seed = matrix.new_zeros(2, dtype=torch.int64)
-    if joiner.dropout:
-        seed = torch.randint_like(seed, 2**31)
-    needs_gradient = torch.is_grad_enabled() and any(each.requires_grad for each in inputs)
-    options = Options(reduction, bool(zero_infinity), needs_gradient)
-    kept, inside = None if ranges is None else Ranges.of(ranges, lattice, ready, options.zero_infinity), None
-    if kept is not None:
-        positions = torch.arange(lattice.shape[2], device=lattice.device)
-        inside = (positions >= kept.positions[..., :1]) & (positions <= kept.positions[..., -1:])
-    loss, _, scales, *_ = joiner_autograd.forward_operator(
-        encoder, predictor, matrix, offsets[0] if offsets else None, seed, inside,
-        ready.targets, ready.frames, ready.labels if kept is None else kept.labels(ready),
-        *joiner, bool(skip_negligible), bool(validate), *model, *options, ready.unchecked is not None and kept is None,
+    inputs = _prepare_inputs(encoder_out, predictor_out, weight, bias)
+    config = make_config(
+        predictor_out.shape[1], weight.shape[0], blank, reduction, big_blanks=big_blanks, durations=durations,
+        softmax=fused_log_softmax, sigma=sigma, clamp=clamp, fastemit_lambda=fastemit_lambda,
+        delay_penalty=delay_penalty, zero_infinity=zero_infinity, needs_grad=needs_grad(inputs), source="joiner",
+        activation=joiner.activation, dropout=joiner.dropout, skip_negligible=bool(skip_negligible),
+        may_sync=bool(validate),
     )  # fmt: skip
-    if kept is not None:
-        kept.explain(lattice, ready, scales, model)
-    return dispatch.to_input_device(loss, encoder_out)
+    batch = make_batch(inputs[0], targets, logit_lengths, target_lengths, config, validate)
+    seed = inputs[0].new_zeros(2, dtype=torch.int64)
+    constants = [batch.targets, torch.randint_like(seed, 2**31) if joiner.dropout else seed]
+    if ranges is not None:
+        ranges, positions = as_ranges(ranges, inputs[0]), torch.arange(config.nodes, device=seed.device)
+        batch = within_ranges(batch, ranges, config.zero_infinity)
+        constants.append((positions >= ranges[..., :1]) & (positions <= ranges[..., -1:]))
+    return dispatch.to_input_device(transducer_loss(inputs, constants, batch, config)[0], encoder_out)

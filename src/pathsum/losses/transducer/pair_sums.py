@@ -8,10 +8,10 @@ from torch import Tensor
 from pathsum import kernels
 from pathsum._core.dispatch import operator
 from pathsum.kernels.common.layout import negligible_occupancy
-from pathsum.losses import derivatives
+from pathsum.losses.autograd import refuse_second_derivative
 
 
-def _powers(rows: Tensor) -> tuple[Tensor, Tensor]:
+def _shifted_exp(rows: Tensor) -> tuple[Tensor, Tensor]:
     peaks = rows.amax(2, keepdim=True).nan_to_num(torch.nan, torch.inf, 0)
     return (rows - peaks).exp_(), peaks
 
@@ -32,10 +32,10 @@ def pair_sums(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
     The product underflows where two rows favour different columns by far, so a kernel sums those pairs directly.
     """
     first, second = first.contiguous(), second.contiguous()
-    (left, left_peaks), (right, right_peaks) = _powers(first), _powers(second)
+    (left, left_peaks), (right, right_peaks) = _shifted_exp(first), _shifted_exp(second)
     products = _product(left, right.mT)
     sums = products.log().add_(left_peaks).add_(right_peaks.mT)
-    kernels.load("pair_sums", first.device).mend_sums(first, second, products < negligible_occupancy(first), sums)
+    kernels.load("pair_sums", first.device).exact_sums(first, second, products < negligible_occupancy(first), sums)
     return sums, products
 
 
@@ -46,15 +46,21 @@ def _(first: Tensor, second: Tensor) -> tuple[Tensor, ...]:
 
 @operator("pair_sums_gradients")
 def gradient_operator(
-    first: Tensor, second: Tensor, sums: Tensor, products: Tensor, incoming: Tensor
+    first: Tensor, second: Tensor, sums: Tensor, products: Tensor, grad_output: Tensor
 ) -> tuple[Tensor, Tensor]:
-    first, second, sums, products, incoming = (each.contiguous() for each in (first, second, sums, products, incoming))
-    marks, stages = products < negligible_occupancy(first), kernels.load("pair_sums", first.device)
-    shares, left, right = (incoming / products).masked_fill_(marks, 0), _powers(first)[0], _powers(second)[0]
-    of_first, of_second = _product(shares, right).mul_(left), _product(shares.mT, left).mul_(right)
-    stages.mend_gradient(first, second, marks, sums, incoming, of_first)
-    stages.mend_gradient(second, first, marks.mT, sums.mT, incoming.mT, of_second)
-    return of_first, of_second
+    first, second, sums, products, grad_output = (
+        each.contiguous() for each in (first, second, sums, products, grad_output)
+    )
+    underflows, stages = products < negligible_occupancy(first), kernels.load("pair_sums", first.device)
+    shares, left, right = (
+        (grad_output / products).masked_fill_(underflows, 0),
+        _shifted_exp(first)[0],
+        _shifted_exp(second)[0],
+    )
+    grad_first, grad_second = _product(shares, right).mul_(left), _product(shares.mT, left).mul_(right)
+    stages.add_exact_gradient(first, second, underflows, sums, grad_output, grad_first)
+    stages.add_exact_gradient(second, first, underflows.mT, sums.mT, grad_output.mT, grad_second)
+    return grad_first, grad_second
 
 
 @gradient_operator.register_fake
@@ -68,6 +74,6 @@ def _save(ctx: Any, inputs: tuple[Tensor, ...], output: tuple[Tensor, ...]) -> N
 
 
 pair_sums.register_autograd(
-    lambda ctx, incoming, _: gradient_operator(*ctx.saved_tensors, incoming), setup_context=_save
+    lambda ctx, grad_output, _: gradient_operator(*ctx.saved_tensors, grad_output), setup_context=_save
 )
-gradient_operator.register_autograd(derivatives.refuse_second)
+gradient_operator.register_autograd(refuse_second_derivative)

@@ -5,20 +5,21 @@ from typing import Literal, overload
 import torch
 from torch import Tensor
 
-from pathsum import transducers
-from pathsum._core import checks, dispatch
+from pathsum._core import dispatch
 from pathsum._core.checks import IntsLike, as_float
+from pathsum._core.targets import TargetBatch
 from pathsum.kernels.common.layout import working_dtype
-from pathsum.kernels.transducer.layout import Transducer, TransducerState
-from pathsum.losses import transducer_autograd
+from pathsum.kernels.transducer.layout import TransducerState
+from pathsum.losses.autograd import needs_grad
+from pathsum.losses.transducer.config import check_pair, make_batch, make_config
+from pathsum.losses.transducer.op import transducer_loss
 from pathsum.losses.transducer.pair_sums import pair_sums
-from pathsum.losses.transducer_autograd import Options
 
 
 def _normaliser(rows: Tensor) -> Tensor:
     """A row of nothing but −inf stays so behind it, with a zero gradient."""
-    is_void = rows.detach().amax(2, keepdim=True) == -torch.inf
-    return rows.masked_fill(is_void, 0).logsumexp(2, keepdim=True)
+    is_empty = rows.detach().amax(2, keepdim=True) == -torch.inf
+    return rows.masked_fill(is_empty, 0).logsumexp(2, keepdim=True)
 
 
 def _by_frame(am: Tensor, tokens: Tensor) -> Tensor:
@@ -31,8 +32,10 @@ def _by_frame(am: Tensor, tokens: Tensor) -> Tensor:
     return torch.stack([picked[:, :, :1].expand(batch, frames, nodes), picked[:, :, 1:]], 3)
 
 
-def _weights(am: Tensor, lm: Tensor, tokens: Tensor, is_position: Tensor, lm_only: float, am_only: float) -> Tensor:
-    """B×T×(U+1)×2: what the blank and the label of each node weigh. `tokens` names them, B×(U+1)×2."""
+def _arc_logprobs(
+    am: Tensor, lm: Tensor, tokens: Tensor, is_position: Tensor, lm_only: float, am_only: float
+) -> Tensor:
+    """B×T×(U+1)×2: the log-probabilities of each node's blank and label. `tokens` names them, B×(U+1)×2."""
     by_frame, by_position = _by_frame(am, tokens), lm.gather(2, tokens)[:, None]
     terms: list[Tensor] = []
     if lm_only + am_only < 1:
@@ -92,37 +95,37 @@ def simple_rnnt_loss(
     >>> simple_rnnt_loss(torch.zeros(1, 4, 5), torch.zeros(1, 3, 5), [[1, 2]], [4], [2], blank=0)
     tensor(7.3540)
     """
-    checks.check_reduction(reduction)
-    transducers.check_pair(("am", "lm"), am, lm, "V")
+    check_pair(("am", "lm"), am, lm, "V")
     lm_only, am_only = as_float("lm_only_scale", lm_only_scale), as_float("am_only_scale", am_only_scale)
     if lm_only + am_only > 1:
         raise ValueError(f"lm_only_scale and am_only_scale add up to {lm_only + am_only}, but may to at most 1")
     dtype = torch.promote_types(working_dtype(am), working_dtype(lm))
     acoustic, language = dispatch.to_backend(am), dispatch.to_backend(lm)
     (_, frames, vocabulary), nodes, device = acoustic.shape, lm.shape[1], acoustic.device
-    lattice = transducers.lattice_like(acoustic, nodes, vocabulary)
-    _, ready, model = transducers.pose(lattice, targets, logit_lengths, target_lengths, Transducer(blank), validate)
+    config = make_config(
+        nodes, vocabulary, blank, reduction, softmax=False, delay_penalty=delay_penalty, zero_infinity=zero_infinity,
+        needs_grad=bool(return_occupancy) or needs_grad([am, lm]),
+    )  # fmt: skip
+    batch = make_batch(acoustic, targets, logit_lengths, target_lengths, config, validate)
+    targets, logit_lengths, target_lengths = batch.tensors()
 
-    is_label = (ready.targets >= 0) & (ready.targets < vocabulary) & (ready.targets != model.blank)
-    labels = torch.nn.functional.pad(ready.targets.long() * is_label, (0, nodes - ready.targets.shape[1]))
-    tokens = torch.stack([torch.full_like(labels, model.blank), labels], 2)
-    is_frame = (torch.arange(frames, device=device) < ready.frames[:, None])[..., None]
-    is_position = (torch.arange(nodes, device=device) <= ready.labels[:, None])[..., None]
+    is_label = (targets >= 0) & (targets < vocabulary) & (targets != config.blank)
+    labels = torch.nn.functional.pad(targets.long() * is_label, (0, nodes - targets.shape[1]))
+    tokens = torch.stack([torch.full_like(labels, config.blank), labels], 2)
+    is_frame = (torch.arange(frames, device=device) < logit_lengths[:, None])[..., None]
+    is_position = (torch.arange(nodes, device=device) <= target_lengths[:, None])[..., None]
     live = torch.where(is_frame, acoustic, 0).to(dtype), torch.where(is_position, language, 0).to(dtype)
-    if am_only:  # The unigram is over the whole batch, so one bad length leaves no loss right.
-        is_known = ((ready.labels >= 0) & (ready.labels <= min(nodes - 1, ready.targets.shape[1]))).all()
-        ready = ready._replace(labels=torch.where(is_known, ready.labels, -1))
-    weights = _weights(*live, tokens, is_position, lm_only, am_only)
+    logprobs = _arc_logprobs(*live, tokens, is_position, lm_only, am_only)
+    if am_only and batch.check is None:  # The unigram is over the whole batch, so one bad length leaves no loss right.
+        are_valid = ((target_lengths >= 0) & (target_lengths <= min(nodes - 1, targets.shape[1]))).all()
+        target_lengths = torch.where(are_valid, target_lengths, -1)
 
     # To the recursion there are two tokens: the blank, and the label. A bad label stays bad.
-    two_tokens = Transducer(0, softmax=False, delay_penalty=as_float("delay_penalty", delay_penalty))
-    options = Options(reduction, bool(zero_infinity), bool(return_occupancy) or weights.requires_grad)
-    loss, *parts = transducer_autograd.forward_operator(weights, is_label.int(), *ready[1:3], *two_tokens, *options)
-    state = TransducerState(*parts)
-    transducers.explain(lattice, ready, state.scales, model)
+    binary = TargetBatch(is_label.int(), logit_lengths, target_lengths)
+    loss, parts = transducer_loss((logprobs,), (binary.targets,), binary, config._replace(vocabulary=2, blank=0))
+    state, loss = TransducerState(*parts), dispatch.to_input_device(loss, am)
+    batch.raise_if_invalid(state.scales)
     if not return_occupancy:
-        return dispatch.to_input_device(loss, am)
+        return loss
     has_paths = state.live_nodes() & (state.scales[:, None, None] > 0)
-    return dispatch.to_input_device(loss, am), dispatch.to_input_device(
-        torch.where(has_paths[..., None], state.arcs_by_node(), 0), am
-    )
+    return loss, dispatch.to_input_device(torch.where(has_paths[..., None], state.arcs_by_node(), 0), am)

@@ -19,7 +19,7 @@ from pathsum.kernels.ctc import layout
 CELL = 4 * WIDTH
 LABELS = 2 * WIDTH
 """Where a cell's labels begin."""
-LEAST_CHUNK = 16
+MIN_CHUNK = 16
 
 
 @step
@@ -90,34 +90,34 @@ def _total(alpha: Array, labels: int) -> tuple[float, float]:
 
 
 @kernel
-def lattice_kernel(
-    begin: int, end: int, all_weights: Array, base: int, columns: int, wholes: Array, scales: Array,
-    records: Array, masses: int, losses: Array, keep: bool, zero_infinity: bool,
+def recursion_kernel(
+    begin: int, end: int, all_weights: Array, base: int, columns: int, ints: Array, scales: Array,
+    records: Array, masses: int, losses: Array, needs_grad: bool, zero_infinity: bool,
 ) -> None:  # fmt: skip
-    """Find the loss of a range of utterances and, with `keep`, turn their weights into occupancies.
+    """Find the loss of a range of utterances and, with `needs_grad`, turn their weights into occupancies.
 
     Alpha is kept once a chunk of about √T frames and replayed beside beta, so the states stay in cache.
     """
     for b in range(begin, end):
-        frames, labels = wholes[b, layout.FRAMES] + 0, wholes[b, layout.LABELS] + 0  # Widened to int64.
+        frames, labels = ints[b, layout.FRAMES] + 0, ints[b, layout.LABELS] + 0  # Widened to int64.
         weights, lanes = all_weights[b], (labels // WIDTH + 1) * WIDTH
-        chunk = max(int(math.sqrt(frames)), LEAST_CHUNK)
+        chunk = max(int(math.sqrt(frames)), MIN_CHUNK)
         chunks = -(-frames // chunk)
         may_skip = np.empty(lanes, np.int32)
         for u in range(lanes):
-            may_skip[u] = u < labels and wholes[b, layout.TOKENS + u + 1] != wholes[b, layout.TOKENS + u]
-        checkpoints = np.empty((chunks + 1 if keep else 1, 4 * lanes), weights.dtype)
-        history = np.empty((chunk + 1 if keep else 1, 4 * lanes), weights.dtype)
+            may_skip[u] = u < labels and ints[b, layout.TOKENS + u + 1] != ints[b, layout.TOKENS + u]
+        checkpoints = np.empty((chunks + 1 if needs_grad else 1, 4 * lanes), weights.dtype)
+        history = np.empty((chunk + 1 if needs_grad else 1, 4 * lanes), weights.dtype)
         _start(checkpoints[0], 0, labels)
         for t in range(frames):
-            source, target = (-(-t // chunk), t // chunk + 1) if keep else (0, 0)
+            source, target = (-(-t // chunk), t // chunk + 1) if needs_grad else (0, 0)
             _advance(
                 checkpoints[source], checkpoints[target], history[0], weights, base + t * columns, may_skip, labels
             )
 
         mantissa, exponent = _total(checkpoints[-1], labels)
         losses[b], scales[b] = scaled.finalize_loss(mantissa, exponent, scales[b], zero_infinity)
-        if not (keep and scales[b] > 0):
+        if not (needs_grad and scales[b] > 0):
             continue
 
         beta = history[chunk]

@@ -1,4 +1,4 @@
-"""The transducers' recursion, occupancies and best path, on arcs stored as `steps.SKEW` describes.
+"""The transducers' recursion, occupancies and best path, on arcs stored as `layout.SKEW` describes.
 
 Lane u walks down the frames one step behind lane u − 1, so a step of the loop is an anti-diagonal.
 A table of steps arrives as two tuples, STAY and MOVE: entry j is the index of the blank step, or of
@@ -20,7 +20,7 @@ Weights = tuple[tl.tensor, ...]
 
 
 @triton.jit
-def place_of(t: tl.tensor, u: tl.tensor, max_frames: tl.tensor, PLANES: tl.constexpr) -> tl.tensor:
+def offset_of(t: tl.tensor, u: tl.tensor, max_frames: tl.tensor, PLANES: tl.constexpr) -> tl.tensor:
     """Where node (t, u) of an utterance has the first of its PLANES values, which lie SKEW apart."""
     lane = u & (SKEW - 1)
     return ((u // SKEW).to(tl.int64) * (max_frames + SKEW) + t + lane) * (PLANES * SKEW) + lane
@@ -123,9 +123,9 @@ def recursion_kernel(
         u = first + lane
         column = tl.where(backward == 1, labels - u, u)
         t = backward * frames - step * lane
-        stays = arcs + place_of(t, column, max_frames, STEPS)
-        moves = arcs + place_of(t, column - backward, max_frames, STEPS)
-        places = nodes + place_of(t, column, max_frames, 2)
+        stays = arcs + offset_of(t, column, max_frames, STEPS)
+        moves = arcs + offset_of(t, column - backward, max_frames, STEPS)
+        own_nodes = nodes + offset_of(t, column, max_frames, 2)
         stay, move = _new_queue(u == 0, REAL, len(STAY)), _new_queue(u < 0, REAL, len(MOVE))
         ahead = _load_chunk(stays, moves, t, u, frames, labels, backward, STAY, MOVE, STEPS, CHUNK)
         for n in range(0, frames + tl.minimum(labels + 1 - first, LANES + 1), CHUNK):
@@ -144,14 +144,14 @@ def recursion_kernel(
                 else:
                     moved = (moved[0], tl.where(lane == 0, ZERO, moved[1]))
                 value = _combine(stay[0], moved, BEST)
-                scaled.store(places, SKEW, value, (u <= labels) & (t.to(tl.uint32) <= frames.to(tl.uint32)))
+                scaled.store(own_nodes, SKEW, value, (u <= labels) & (t.to(tl.uint32) <= frames.to(tl.uint32)))
                 stay, move = _push(stay, value, chunk[i][0], STAY, BEST), _push(move, value, chunk[i][1], MOVE, BEST)
                 t += step
-                places += step * (2 * SKEW)
+                own_nodes += step * (2 * SKEW)
             stay, move = _normalised(stay), _normalised(move)
         tl.debug_barrier()
     if backward == 0:
-        total = scaled.load(nodes + place_of(frames, labels, max_frames, 2), SKEW, True)
+        total = scaled.load(nodes + offset_of(frames, labels, max_frames, 2), SKEW, True)
         scaled.finalize_loss(total, False, factor, zero_infinity, losses + b, scales + b, totals + 2 * b)
 
 
@@ -161,7 +161,7 @@ def _store_occupancies(
     live: tl.tensor, frames: tl.tensor, labels: tl.tensor, max_frames: tl.tensor,
     SLOTS: tl.constexpr, LABELS: tl.constexpr,
 ) -> None:  # fmt: skip
-    landing = betas + place_of(t, u + LABELS, max_frames, 2)
+    landing = betas + offset_of(t, u + LABELS, max_frames, 2)
     for j in tl.static_range(len(SLOTS)):
         if SLOTS[j] >= 0:
             lands = live & (t + (j + 1 - LABELS) <= frames) & (u + LABELS <= labels)
@@ -184,15 +184,15 @@ def occupancy_kernel(
     t = tl.program_id(0) % blocks * ROWS + index // SKEW - index % SKEW
     frames, labels = tl.load(sizes + 2 * b), tl.load(sizes + 2 * b + 1)
     live = (t >= 0) & (t < tl.where(tl.load(scales + b) > 0, frames, 0)) & (u <= labels)
-    alpha = scaled.load(nodes + b * area * 2 + place_of(t, u, max_frames, 2), SKEW, live)
+    alpha = scaled.load(nodes + b * area * 2 + offset_of(t, u, max_frames, 2), SKEW, live)
     inverse_total = (tl.load(totals + 2 * b), tl.load(totals + 2 * b + 1))
-    own, betas = arcs + b * area * STEPS + place_of(t, u, max_frames, STEPS), nodes + (batch + b) * area * 2
+    own, betas = arcs + b * area * STEPS + offset_of(t, u, max_frames, STEPS), nodes + (batch + b) * area * 2
     _store_occupancies(own, betas, alpha, inverse_total, t, u, live, frames, labels, max_frames, STAY, 0)
     _store_occupancies(own, betas, alpha, inverse_total, t, u, live, frames, labels, max_frames, MOVE, 1)
 
 
 @Kernel
-def walk_kernel(
+def backtrack_kernel(
     arcs: tl.tensor, sizes: tl.tensor, scales: tl.tensor, nodes: tl.tensor, emitted: tl.tensor,
     max_frames: tl.int32, area: tl.int64, width: tl.int32,
 ) -> None:  # fmt: skip
@@ -203,7 +203,7 @@ def walk_kernel(
     t = tl.load(sizes + 2 * b) - 1
     u = tl.where(tl.load(scales + b) > 0, tl.load(sizes + 2 * b + 1), 0)
     while u > 0:
-        above, before = place_of(t - 1, u, max_frames, 2), place_of(t, u - 1, max_frames, 2)
+        above, before = offset_of(t - 1, u, max_frames, 2), offset_of(t, u - 1, max_frames, 2)
         by_blank = tl.load(nodes + above, t > 0, ZERO) + tl.load(arcs + above, t > 0, ZERO)
         by_label = (tl.load(nodes + before) + tl.load(arcs + before + SKEW) > by_blank) | (t == 0)
         tl.store(emitted + b * width + u - 1, t, by_label)

@@ -2,7 +2,7 @@
 
 Lane u holds two states, the blank before label u and that label, so a frame needs one exchange
 between neighbours. Time goes in chunks of CHUNK frames. Frames past an utterance's end weigh 1 for
-the blank and 0 for labels: they move every finished path into the last blank and keep it there, so
+the blank and 0 for labels: they move every finished path into the last blank and needs_grad it there, so
 no loop has a remainder and the total is one state's value.
 """
 
@@ -14,8 +14,103 @@ import triton.language as tl
 from pathsum.kernels.common.gpu import scaled
 from pathsum.kernels.common.gpu.launch import Kernel
 from pathsum.kernels.common.gpu.scaled import ZERO, Scaled
-from pathsum.kernels.ctc import gpu_relay
-from pathsum.kernels.ctc.gpu_places import CHUNK, counter_of, record_of, scratch_of
+
+CHUNK = tl.constexpr(8)
+"""The frames between two checkpoints."""
+
+
+@triton.jit
+def padded(frames: tl.tensor) -> tl.tensor:
+    return (frames // CHUNK + 1) * CHUNK
+
+
+@triton.jit
+def counter_of(state: tl.tensor, batch: tl.tensor) -> tl.tensor:
+    return (state + batch).to(tl.pointer_type(tl.int32))
+
+
+@triton.jit
+def record_of(
+    state: tl.tensor, b: tl.tensor, batch: tl.tensor, pitch: tl.tensor, max_frames: tl.tensor, columns: tl.tensor
+) -> "tuple[tl.tensor, ...]":
+    """Pointers to the sizes, tokens, order, norms, masses and occupancy."""
+    record = state + batch + 1 + b * pitch
+    sizes, norms = record.to(tl.pointer_type(tl.int32)), record + 2 + 2 * columns.to(tl.int64)
+    masses = norms + 2 * max_frames.to(tl.int64)
+    return sizes, sizes + 2, sizes + 2 + columns, norms, masses, masses + max_frames
+
+
+@triton.jit
+def scratch_of(
+    scratch: tl.tensor, b: tl.tensor, scratch_pitch: tl.tensor, max_frames: tl.tensor, columns: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Pointers to the loss and the inverse total, to the weights, and to the checkpoints.
+
+    The weights are S+1 wide, and have rows up to the end of the chunk after the last frame.
+    """
+    totals = scratch + b * scratch_pitch
+    return totals, totals + 3, totals + 3 + padded(max_frames).to(tl.int64) * columns
+
+
+# The relay passes states from one strip of a long target to the next, while both run. It starts as zeros: a counter,
+# then a parcel for each program and chunk. A parcel holds the states of a strip's last CHUNK lanes. No word of it is
+# written as zero, so each shows by itself that it has come, and no fence is needed.
+PARCEL = tl.constexpr(4 * CHUNK.value)
+
+Parcel = tuple[tl.tensor, ...]
+
+
+@triton.jit
+def _take_turn(relay: tl.tensor) -> tl.tensor:
+    """Number the programs as they start. One that waits only for a lower number waits for one that has started."""
+    return tl.atomic_add(relay.to(tl.pointer_type(tl.int32)), 1, sem="relaxed")
+
+
+@triton.jit
+def _parcels_of(relay: tl.tensor, turn: tl.tensor, max_frames: tl.tensor) -> tl.tensor:
+    """One follows each chunk, and one more tells of NaN in any lane."""
+    return relay + PARCEL + turn.to(tl.int64) * (max_frames // CHUNK + 2) * PARCEL
+
+
+@triton.jit
+def _send(parcel: tl.tensor, blank: "Scaled", label: "Scaled", LANES: tl.constexpr) -> None:
+    """A mantissa is never zero, and an exponent is whole: its zero travels as a half."""
+    place, words = tl.arange(0, LANES) - (LANES - CHUNK), blank + label
+    for i in tl.static_range(4):
+        tl.atomic_add(parcel + i * CHUNK + place, tl.where(words[i] == 0, 0.5, words[i]), place >= 0, sem="relaxed")
+
+
+@triton.jit
+def _peek(parcel: tl.tensor, wanted: tl.tensor, FRESH: tl.constexpr) -> "Parcel":
+    """What has come so far, for the `wanted` among the first CHUNK lanes. Only an atomic is fresh on every GPU."""
+    words: "Parcel" = ()
+    for i in tl.static_range(4):
+        places = parcel + i * CHUNK + tl.arange(0, wanted.shape[0])
+        if FRESH:
+            words = words + (tl.atomic_add(places, 0.0, wanted, sem="relaxed"),)
+        else:
+            words = words + (tl.load(places, wanted, volatile=True),)
+    return words
+
+
+@triton.jit
+def _lacks(words: "Parcel", wanted: tl.tensor) -> tl.tensor:
+    return tl.max((wanted & ((words[0] == 0) | (words[1] == 0) | (words[2] == 0) | (words[3] == 0))).to(tl.int32)) != 0
+
+
+@triton.jit
+def _receive(
+    parcel: tl.tensor, wanted: tl.tensor, words: "Parcel", blank: "Scaled", label: "Scaled"
+) -> "tuple[Scaled, Scaled]":
+    """Wait, unless an earlier `_peek` gave all the words, and put the parcel in the `wanted` lanes."""
+    waits = _lacks(words, wanted)
+    if waits:
+        while waits:  # Triton fails to compile a loop that carries the words out.
+            waits = _lacks(_peek(parcel, wanted, True), wanted)
+        words = _peek(parcel, wanted, True)
+    blank = scaled.choose(wanted, (words[0], tl.floor(words[1])), blank)
+    return blank, scaled.choose(wanted, (words[2], tl.floor(words[3])), label)
+
 
 Weights = tuple[tl.tensor, ...]
 
@@ -67,24 +162,26 @@ def _lower_neighbours(label: "Scaled", LANES: tl.constexpr, GROUP: tl.constexpr)
 
 
 @triton.jit
-def _hand_over(
-    scratch: tl.tensor, room: tl.tensor, counter: tl.tensor, result: tl.tensor, b: tl.tensor, batch: tl.tensor,
+def _store_loss(
+    scratch: tl.tensor, scratch_pitch: tl.tensor, counter: tl.tensor, result: tl.tensor, b: tl.tensor, batch: tl.tensor,
     summed: tl.tensor, LANES: tl.constexpr,
 ) -> None:  # fmt: skip
     """Give out an utterance's loss. For a sum, the program that finishes last adds them all, in a fixed order."""
     tl.debug_barrier()
     if summed == 0:
-        tl.store(result + b, tl.load(scratch + b * room))
+        tl.store(result + b, tl.load(scratch + b * scratch_pitch))
     elif tl.atomic_add(counter, 1) == batch - 1:
         total = tl.zeros([LANES], tl.float64)
         for first in range(0, batch, LANES):
             others = first + tl.arange(0, LANES)
-            total += tl.load(scratch + others.to(tl.int64) * room, others < batch, 0.0, volatile=True).to(tl.float64)
+            total += tl.load(scratch + others.to(tl.int64) * scratch_pitch, others < batch, 0.0, volatile=True).to(
+                tl.float64
+            )
         tl.store(result, tl.sum(total))
 
 
 @triton.jit
-def _is_poisoned(blank: "Scaled", label: "Scaled") -> tl.tensor:
+def _has_nan(blank: "Scaled", label: "Scaled") -> tl.tensor:
     """A NaN never leaves the lane that it entered."""
     return tl.max(((blank[0] != blank[0]) | (label[0] != label[0])).to(tl.int32)) != 0
 
@@ -93,8 +190,8 @@ def _is_poisoned(blank: "Scaled", label: "Scaled") -> tl.tensor:
 @functools.partial(Kernel, maxnreg=128)
 def recursion_kernel(
     state: tl.tensor, scratch: tl.tensor, result: tl.tensor, relay: tl.tensor,
-    batch: tl.int32, pitch: tl.int64, max_frames: tl.int32, columns: tl.int32, room: tl.int64,
-    keep: tl.int32, zero_infinity: tl.int32, summed: tl.int32,
+    batch: tl.int32, pitch: tl.int64, max_frames: tl.int32, columns: tl.int32, scratch_pitch: tl.int64,
+    needs_grad: tl.int32, zero_infinity: tl.int32, summed: tl.int32,
     LANES: tl.constexpr, GROUP: tl.constexpr, HALO: tl.constexpr, STRIPS: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program owns a strip of one utterance in one direction; beta is alpha of the mirrored problem.
@@ -105,37 +202,37 @@ def recursion_kernel(
     """
     REAL: tl.constexpr = state.dtype.element_ty
     WIDTH: tl.constexpr = LANES - (LANES // GROUP - 1) * HALO
-    turn, sweeps = gpu_relay.take_turn(relay) if STRIPS else tl.program_id(0), batch * (1 + keep)
+    turn, sweeps = _take_turn(relay) if STRIPS else tl.program_id(0), batch * (1 + needs_grad)
     b, backward = (turn % batch).to(tl.int64), turn % sweeps // batch
     first = turn // sweeps * (WIDTH - CHUNK) if STRIPS else turn * 0
     sizes, tokens = record_of(state, b, batch, pitch, max_frames, columns)[:2]
     frames, labels = tl.load(sizes), tl.load(sizes + 1)
     if (first > 0) & (first + CHUNK > labels):
         return
-    totals, weights, checkpoints = scratch_of(scratch, b, room, max_frames, columns)
+    totals, weights, checkpoints = scratch_of(scratch, b, scratch_pitch, max_frames, columns)
     step, chunks = 1 - 2 * backward, frames // CHUNK + 1
     start, stride = backward * (chunks * CHUNK - 1), (step * columns).to(tl.int64)
     lane = tl.arange(0, LANES)
     in_halo, relayed = (lane % GROUP < HALO) & (lane >= GROUP), (lane < CHUNK) & (first > 0)
     is_own = ~(in_halo | relayed)
     u = first + lane - lane // GROUP * HALO
-    place = tl.where(backward == 1, labels - u, u)
-    column = place + 1 - backward
+    position = tl.where(backward == 1, labels - u, u)
+    column = position + 1 - backward
     may_skip = tl.load(tokens + column, u < labels, 0) != tl.load(tokens + column - step, (u > 0) & (u < labels), 0)
     blank, label = scaled.one_where(u == 0, REAL), scaled.one_where(u < 0, REAL)
     row, read = weights + start.to(tl.int64) * columns, tl.where(u < labels, column, 0)
     saved = _checkpoint(checkpoints, backward, backward * (chunks - 1), columns)
     ahead = _load_chunk(row, stride, read)
     if STRIPS:
-        outgoing = gpu_relay.parcels_of(relay, turn, max_frames)
-        incoming = gpu_relay.parcels_of(relay, turn - sweeps, max_frames)
-        seen = gpu_relay.read(incoming, relayed, False)
+        outbox = _parcels_of(relay, turn, max_frames)
+        inbox = _parcels_of(relay, turn - sweeps, max_frames)
+        seen = _peek(inbox, relayed, False)
     for c in range(chunks):
         now = _split(ahead)
         row += tl.where(c + 1 < chunks, CHUNK * stride, 0)
         ahead = _load_chunk(row, stride, read)
-        scaled.store(saved + place, columns, blank, is_own & (u <= labels) & (keep != 0))
-        scaled.store(saved + 2 * columns + column, columns, label, is_own & (u < labels) & (keep != 0))
+        scaled.store(saved + position, columns, blank, is_own & (u <= labels) & (needs_grad != 0))
+        scaled.store(saved + 2 * columns + column, columns, label, is_own & (u < labels) & (needs_grad != 0))
         saved += 8 * stride
         for i in tl.static_range(CHUNK):
             blank, label = _arrive(blank, label, _lower_neighbours(label, LANES, GROUP), may_skip)
@@ -145,25 +242,25 @@ def recursion_kernel(
                 blank, label = scaled.gather(blank, owner, 0), scaled.gather(label, owner, 0)
         blank, label = scaled.normalised(blank), scaled.normalised(label)
         if STRIPS:
-            gpu_relay.send(outgoing, blank, label, LANES)
-            blank, label = gpu_relay.receive(incoming, relayed, seen, blank, label)
-            outgoing, incoming = outgoing + gpu_relay.PARCEL, incoming + gpu_relay.PARCEL
-            seen = gpu_relay.read(incoming, relayed, False)
-    poisoned = _is_poisoned(blank, label)
+            _send(outbox, blank, label, LANES)
+            blank, label = _receive(inbox, relayed, seen, blank, label)
+            outbox, inbox = outbox + PARCEL, inbox + PARCEL
+            seen = _peek(inbox, relayed, False)
+    has_nan = _has_nan(blank, label)
     if STRIPS:
-        poisoned |= _is_poisoned(*gpu_relay.receive(incoming, relayed, seen, blank, label))
-        gpu_relay.send(outgoing, (tl.where(poisoned, float("nan"), blank[0]), blank[1]), label, LANES)
+        has_nan |= _has_nan(*_receive(inbox, relayed, seen, blank, label))
+        _send(outbox, (tl.where(has_nan, float("nan"), blank[0]), blank[1]), label, LANES)
     if (backward == 0) & (first + WIDTH > labels):
         is_last = is_own & (u == labels)
         total = (tl.sum(tl.where(is_last, blank[0], 0.0)), tl.sum(tl.where(is_last, blank[1], 0.0)))
-        scaled.finalize_loss(total, poisoned, 1.0, zero_infinity, totals, state + b, totals + 1)
-        _hand_over(scratch, room, counter_of(state, batch), result, b, batch, summed, LANES)
+        scaled.finalize_loss(total, has_nan, 1.0, zero_infinity, totals, state + b, totals + 1)
+        _store_loss(scratch, scratch_pitch, counter_of(state, batch), result, b, batch, summed, LANES)
 
 
 @Kernel
 def occupancy_kernel(
     state: tl.tensor, scratch: tl.tensor,
-    batch: tl.int32, pitch: tl.int64, max_frames: tl.int32, columns: tl.int32, room: tl.int64,
+    batch: tl.int32, pitch: tl.int64, max_frames: tl.int32, columns: tl.int32, scratch_pitch: tl.int64,
     LANES: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program owns one chunk of one utterance, and replays it from both checkpoints in registers.
@@ -176,7 +273,7 @@ def occupancy_kernel(
     chunk = tl.program_id(0) % tl.cdiv(max_frames, CHUNK)
     start = chunk * CHUNK
     sizes, tokens, _, _, masses, occupancy = record_of(state, b, batch, pitch, max_frames, columns)
-    totals, weights, checkpoints = scratch_of(scratch, b, room, max_frames, columns)
+    totals, weights, checkpoints = scratch_of(scratch, b, scratch_pitch, max_frames, columns)
     frames, labels = tl.load(sizes), tl.load(sizes + 1)
     if (start < frames) & (tl.load(state + b) > 0):
         inverse_total = (tl.load(totals + 1), tl.load(totals + 2))

@@ -1,7 +1,7 @@
-"""The transducers' recursion, occupancies and best path, on arcs stored as `steps.SKEW` describes.
+"""The transducers' recursion, occupancies and best path, on arcs stored as `layout.SKEW` describes.
 
 A cell is WIDTH positions in the target, and one of its rows a piece of an anti-diagonal: one vector.
-Cells are done one after another. `table` holds a `steps.Step` in each row.
+Cells are done one after another. `table` holds a `layout.Step` in each row.
 """
 
 import numpy as np
@@ -97,18 +97,18 @@ def _scratch_length(table: Array, frames: int) -> int:
 
 
 @kernel
-def sum_kernel(
+def recursion_kernel(
     begin: int, end: int, arcs: Array, table: Array, sizes: Array, scales: Array, losses: Array,
-    factor: float, zero_infinity: bool, keep: bool,
+    factor: float, zero_infinity: bool, needs_grad: bool,
 ) -> None:  # fmt: skip
-    """Find the loss of a range of utterances and, with `keep`, turn their weights into occupancies."""
+    """Find the loss of a range of utterances and, with `needs_grad`, turn their weights into occupancies."""
     for b in range(begin, end):
         frames, labels = sizes[b, 0] + 0, sizes[b, 1] + 0  # Widened to int64.
         scratch = np.empty((labels // WIDTH + 3, _scratch_length(table, frames)), arcs.dtype)
         mantissa, exponent = _forward(arcs[b], table, frames, labels, scratch[2:], scratch[:2], False)
         loss, scales[b] = scaled.finalize_loss(mantissa, exponent, scales[b], zero_infinity)
         losses[b] = loss * factor
-        if keep and scales[b] > 0:
+        if needs_grad and scales[b] > 0:
             inverse_total = splat(1 / mantissa, arcs), splat(-exponent, arcs)
             _backward(arcs[b], table, frames, labels, scratch[2:], scratch[:2], inverse_total)
 
@@ -121,7 +121,9 @@ def _through(arcs: Array, alphas: Array, t: int, u: int, k: int) -> float:
 
 
 @kernel
-def best_kernel(begin: int, end: int, arcs: Array, table: Array, sizes: Array, scales: Array, emitted: Array) -> None:
+def best_path_kernel(
+    begin: int, end: int, arcs: Array, table: Array, sizes: Array, scales: Array, emitted: Array
+) -> None:
     """Walk the best RNN-T path of a range of utterances back. A tie takes the blank, so labels come early."""
     for b in range(begin, end):
         frames, u = sizes[b, 0] + 0, sizes[b, 1] + 0  # Widened to int64.

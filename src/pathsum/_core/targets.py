@@ -1,0 +1,149 @@
+"""A batch's targets and lengths, checked once and packed once for the kernels.
+
+Shapes and types are checked at once. Values are checked by the kernels, which answer a bad utterance with NaN; only
+then does the host fetch them, to say what was wrong. A good call costs one sync.
+"""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from pathsum._core import checks, dispatch
+from pathsum._core.checks import IntsLike
+
+
+class TargetLimits(NamedTuple):
+    """What the scores allow of targets and lengths."""
+
+    batch: int
+    max_frames: int
+    vocabulary: int
+    blank: int
+    big_blanks: int = 0
+    """How many tokens just below the blank are blanks too."""
+    max_labels: int | None = None
+    lengths_name: str = "input_lengths"
+
+
+class TargetBatch(NamedTuple):
+    """B×S targets and their lengths: contiguous int32 or int64, on the scores' device."""
+
+    targets: Tensor
+    input_lengths: Tensor
+    target_lengths: Tensor
+    check: Callable[[], object] | None = None
+    """Raises for the first bad value that the caller gave. It is None where no check is due."""
+
+    def tensors(self) -> tuple[Tensor, Tensor, Tensor]:
+        return self.targets, self.input_lengths, self.target_lengths
+
+    def raise_if_invalid(self, scales: Tensor | NDArray[Any]) -> None:
+        """Name the bad value, if a kernel has marked an utterance's scale with NaN. This is the call's one sync."""
+        if self.check is not None and math.isnan(sum(scales.tolist())):
+            self.check()
+
+
+def as_padded_targets(values: IntsLike, batch: int) -> Tensor:
+    targets = checks.as_tensor("targets", values)
+    if targets.dim() != 2 or targets.shape[0] != batch:
+        raise ValueError(f"targets must be {batch}×S, but has shape {tuple(targets.shape)}")
+    return targets
+
+
+def as_indices(name: str, values: Tensor, device: torch.device) -> Tensor:
+    """Contiguous int32 or int64 on a device. A float that is not whole becomes −1, which is bad."""
+    if values.dtype not in checks.INDICES:
+        if values.is_floating_point():
+            values = torch.where((values == values.round()) & (values.abs() < 2**62), values, -1)
+        values = values.long()
+    if values.device != device:
+        if dispatch.is_capturing(device):
+            raise ValueError(f"{name} must be a tensor on {device} while a CUDA graph is being captured")
+        # Pageable memory is staged before the call returns, so that copy needs no sync.
+        staged = device.type == "cuda" and values.is_cpu and not torch.compiler.is_compiling()
+        values = values.to(device, non_blocking=staged and not values.is_pinned())
+    return values.contiguous()
+
+
+def pack_targets(
+    targets: Tensor,
+    input_lengths: IntsLike,
+    target_lengths: IntsLike,
+    limits: TargetLimits,
+    scores: Tensor,
+    validate: bool,
+) -> TargetBatch:
+    """From targets that are padded, or concatenated into one axis."""
+    input_lengths = checks.as_lengths(limits.lengths_name, input_lengths, limits.batch)
+    target_lengths = checks.as_lengths("target_lengths", target_lengths, limits.batch)
+    device, validate = scores.device, dispatch.may_sync(scores, validate)
+    batch = TargetBatch(
+        as_indices("targets", targets, device),
+        as_indices(limits.lengths_name, input_lengths, device),
+        as_indices("target_lengths", target_lengths, device),
+        partial(check_targets, targets, input_lengths, target_lengths, limits) if validate else None,
+    )
+    if targets.dim() == 2:
+        return batch
+    longest = targets.shape[0]
+    if validate:  # The longest target sizes the scratch, so here the one sync comes first.
+        longest = check_targets(targets, input_lengths, target_lengths, limits)
+    elif target_lengths.is_cpu and limits.batch > 0 and not dispatch.is_traced(scores):
+        longest = min(max(int(target_lengths.nan_to_num(0, 0, 0).max()), 0), longest)
+    return _pad(batch, min(longest, limits.max_frames + 1), limits.max_frames, is_checked=validate)
+
+
+def _pad(batch: TargetBatch, width: int, max_frames: int, is_checked: bool) -> TargetBatch:
+    """Concatenated CTC targets as B×width. A target of more than T labels has no path, however it is cut.
+
+    Unless the lengths add up, nobody knows where any target begins, and so every utterance is bad.
+    """
+    targets, lengths, total = batch.targets, batch.target_lengths, batch.targets.shape[0]
+    counts = lengths if is_checked else lengths.clamp(0, total)
+    ends = counts.cumsum(0)
+    offsets = (ends - counts)[:, None] + torch.arange(width, device=lengths.device)
+    padded = torch.cat([targets, targets.new_full((1,), -1)])[offsets.clamp(max=total)]
+    if not is_checked:
+        lengths = torch.where((counts == lengths).all() & (ends[-1:] == total), lengths, -1)
+    return TargetBatch(padded, batch.input_lengths, lengths.clamp(max=max_frames + 1))
+
+
+def check_targets(
+    given: Tensor, input_lengths: Tensor, target_lengths: Tensor, limits: TargetLimits, *, must_fit: bool = False
+) -> int:
+    """Raise for the first bad value; return the longest target's length. `must_fit` is by CTC's rule."""
+    targets, frames, labels = checks.to_host(given, input_lengths, target_lengths)
+    (_, max_frames, vocabulary, blank, big_blanks, max_labels, lengths_name), width = limits, targets.shape[-1]
+    checks.check_lengths(lengths_name, frames, max_frames, f"the scores have {max_frames} frames")
+    checks.check_lengths("target_lengths", labels, width, f"targets has room for {width} labels")
+    if max_labels is not None:
+        reason = f"the third axis of logits (U+1 = {max_labels + 1}) has room for {max_labels} labels"
+        checks.check_lengths("target_lengths", labels, max_labels, reason)
+    if targets.ndim == 1 and labels.sum() != width:
+        raise ValueError(f"target_lengths add up to {labels.sum():.0f}, but targets holds {width} labels")
+    live = np.arange(width) < (labels[:, None] if targets.ndim == 2 else width)
+    is_token = (targets >= 0) & (targets < vocabulary) & (targets == np.round(targets))
+    is_blank = (targets >= blank - big_blanks) & (targets <= blank)
+    for index in map(tuple, np.argwhere(live & (is_blank | ~is_token))):
+        where = f"targets[{', '.join(map(str, index))}]"
+        if targets.ndim == 1:
+            where += f" (in utterance {np.searchsorted(labels.cumsum(), index[0], 'right')})"
+        if is_token[index]:
+            raise ValueError(f"{where} is {targets[index]:.0f}, which is a blank: a target holds labels only")
+        raise ValueError(
+            f"{where} is {targets[index]:.15g}, but the vocabulary has {vocabulary} entries (0 to {vocabulary - 1})"
+        )
+    if must_fit:
+        repeats = ((targets[:, 1:] == targets[:, :-1]) & live[:, 1:]).sum(1)
+        for b in np.flatnonzero(labels + repeats > frames):
+            raise ValueError(
+                f"utterance {b} has {frames[b]:.0f} frames, but needs {labels[b] + repeats[b]:.0f}: one for each of "
+                f"its {labels[b]:.0f} labels, and one between each of {repeats[b]} pairs of equal neighbours"
+            )
+    return int(labels.max(initial=0))
