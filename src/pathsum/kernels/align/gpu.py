@@ -27,7 +27,7 @@ MAX_LANES = 512
 """A target shorter than this is one tile."""
 TILE_LANES = 256
 TILE_FRAMES = 512
-RUN = 2
+MAX_RUN = 2
 TRACED_ROWS = 16
 """Tile rows whose backpointers are held at a time."""
 BOUNDARY_BYTES = 640 << 20
@@ -324,7 +324,7 @@ def trace_kernel(
 
 def strip_shape(lanes: int) -> tuple[int, int]:
     """The lanes of a thread, and the warps."""
-    run = min(max(lanes // 32, 1), RUN)
+    run = min(max(lanes // 32, 1), MAX_RUN)
     return run, max(lanes // run // 32, 1)
 
 
