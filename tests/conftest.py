@@ -41,7 +41,7 @@ def _quick_interpreter():
 
 @pytest.fixture(params=["numba", "triton"])
 def device(request, monkeypatch):
-    """Where to put tensors. Without a card, "triton" sends CPU tensors to Triton's interpreter."""
+    """Where to put tensors. Without a GPU, "triton" sends CPU tensors to Triton's interpreter."""
     if request.param == "triton":
         if not HAS_TRITON:
             pytest.skip("Triton is not installed")

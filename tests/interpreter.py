@@ -99,6 +99,6 @@ def prepare():
     # Outside debug mode it works out every sum's overflow, and then ignores it.
     builder = interpreter.interpreter_builder
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
-    # A card's maximum passes over NaN; that of Triton 3.6's interpreter does not.
+    # A GPU's maximum passes over NaN; that of Triton 3.6's interpreter does not.
     InterpreterBuilder.create_maxnumf = lambda self, a, b: self.binary_op(a, b, np.fmax)
     InterpreterBuilder.create_minnumf = lambda self, a, b: self.binary_op(a, b, np.fmin)

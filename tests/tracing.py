@@ -1,4 +1,4 @@
-"""Watching what a call asks of torch and of the card."""
+"""Watching what a call asks of torch and of the GPU."""
 
 import contextlib
 import shutil
@@ -29,7 +29,7 @@ def check_operator(operator, inputs, constants, batch, config):
 
 @contextlib.contextmanager
 def host_syncs():
-    """Collects a warning for each time that the host waits for the card."""
+    """Collects a warning for each time that the host waits for the GPU."""
     syncs = []
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")

@@ -1,4 +1,4 @@
-"""Compile, without a card, each kernel that some calls would launch. Run with a target's name and a share."""
+"""Compile, without a GPU, each kernel that some calls would launch. Run with a target's name and a share."""
 
 import importlib
 import pkgutil
@@ -25,7 +25,7 @@ TARGETS = {
 SHARES = {"all": slice(None), "even": slice(0, None, 2), "odd": slice(1, None, 2)}
 
 
-def pretend_card(name):
+def pretend_gpu(name):
     """Enough of a driver for Triton's own launch path to bind arguments and compile."""
     triton.runtime.driver.set_active(
         SimpleNamespace(
@@ -127,7 +127,7 @@ def swaps_a_thread(compiled):
 def main(name, share):
     """Compile that share of each kernel's forms, and one at least."""
     torch.version.hip = "7" if TARGETS[name].backend == "hip" else None
-    pretend_card(name)
+    pretend_gpu(name)
     for kernel, forms in launches().items():
         assert forms, f"no call launches {kernel.jit.__name__}"
         for warps, arguments in forms[SHARES[share]] or forms[:1]:
