@@ -10,9 +10,9 @@ import torch
 from pathsum.cli import main
 from pathsum.text.vocabulary import Vocabulary
 from pathsum.wfst import Decoder, Graph
-from pathsum.wfst.arcs import Fst, rows
-from pathsum.wfst.building import lexicon as lexicons
-from pathsum.wfst.building import topology
+from pathsum.wfst.builder import lexicon as lexicons
+from pathsum.wfst.builder import topology
+from pathsum.wfst.fst import Fst, pack_arcs
 from tests.graphs import SAVED_AS, SPELLING, frames
 from tests.reference import wfst as reference
 
@@ -165,8 +165,10 @@ def test_the_topology_reads_every_labelling_by_ctcs_rule(monkeypatch, most_copie
         arcs = [(chance.randrange(3), chance.randrange(3), chance.randint(2, 4), 0, chance.random()) for _ in range(14)]
         plain = reference.Fst([*arcs, (0, 1, 0, 0, 0.1), (1, 2, 0, 0, -0.1)], {2: 0.5})
         sources, destinations, labels, words, weights = map(np.array, zip(*plain.arcs, strict=True))
-        fst = Fst(sources, rows(labels, words, weights, destinations), np.array([math.inf, math.inf, 0.5]), 0)
-        graph = Graph._of(topology.with_ctc(fst, np.arange(5) - 1, 0), None, None, 0, None, ())
+        fst = Fst(sources, pack_arcs(labels, words, weights, destinations), np.array([math.inf, math.inf, 0.5]), 0)
+        graph = Graph._from_fst(
+            topology.with_ctc(fst, np.arange(5) - 1, 0), None, None, blank=0, separator=None, word_starts=()
+        )
         scores = torch.nn.functional.one_hot(labellings).float().log()
         for labelling, found in zip(labellings, Decoder(graph, beam=math.inf).decode(scores), strict=True):
             said = [token for token in labelling.unique_consecutive().tolist() if token]

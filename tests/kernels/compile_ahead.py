@@ -94,12 +94,12 @@ def search_calls():
 
 def decoding_calls():
     kernels = pathsum.kernels.load("wfst", torch.device("cuda"))
-    tables = pathsum.wfst.Graph.from_arcs([0], [0], [1], [0], [0], [0])._tables
+    tables = pathsum.wfst.Graph.from_arcs([0], [0], [1], [0], [0], [0]).tensors
     streams = torch.zeros(1, len(STREAM), dtype=torch.long)
     for arcs_a_frame in (0, 10**5):  # The wide form is second, so that AMD's share has its compare-and-swap.
         kernels.advance(streams, tables, torch.zeros(1, 1, 1), 1024, arcs_a_frame)
         kernels.prune_links(streams, tables, 1024, arcs_a_frame)
-    kernels.settle(streams, tables, tables.arcs)
+    kernels.traceback(streams, tables, tables.arcs)
 
 
 def launches():

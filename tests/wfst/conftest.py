@@ -15,10 +15,10 @@ def few_lanes(interpreted, monkeypatch):
     if interpreted:
         gpu = importlib.import_module("pathsum.kernels.wfst.gpu")
         monkeypatch.setattr(gpu, "_shape", lambda *_: (16, 1, 2))
-        monkeypatch.setattr(gpu, "SETTLING_LANES", 16)
-        monkeypatch.setattr("pathsum.kernels.wfst.gpu_candidates.LEAST_BITS", gpu.tl.constexpr(4))
-        monkeypatch.setattr("pathsum.kernels.wfst.gpu_candidates.MARKED", gpu.tl.constexpr(2))
-        monkeypatch.setattr("pathsum.kernels.wfst.gpu_candidates.MARKED_FROM", gpu.tl.constexpr(1))
+        monkeypatch.setattr(gpu, "TRACEBACK_LANES", 16)
+        monkeypatch.setattr("pathsum.kernels.wfst.gpu_frame.MIN_TABLE_BITS", gpu.tl.constexpr(4))
+        monkeypatch.setattr("pathsum.kernels.wfst.gpu_frame.MARKED", gpu.tl.constexpr(2))
+        monkeypatch.setattr("pathsum.kernels.wfst.gpu_frame.MARKED_FROM", gpu.tl.constexpr(1))
         monkeypatch.setattr("pathsum.kernels.common.gpu.scans.ROW", gpu.tl.constexpr(4))
         monkeypatch.setattr("pathsum.kernels.common.gpu.scans.TWO_LEVEL", gpu.tl.constexpr(16))
 
@@ -28,10 +28,10 @@ def shrink_buffers(device, monkeypatch):
     """Called, it makes every buffer start too small, and stay as small as it can."""
 
     def shrink():
-        sizes = {"LEAST_SCRATCH": 4, "LEAST_ROOM": 2, "FIRST_NODES_A_FRAME": 0, "FIRST_LINKS_A_FRAME": 0}
+        sizes = {"MIN_SCRATCH": 4, "MIN_CAPACITY": 2, "NODES_PER_FRAME": 0, "LINKS_PER_FRAME": 0}
         for name, value in sizes.items():
             monkeypatch.setattr(search, name, value)
-        monkeypatch.setattr(kernels.load("wfst", device), "USUAL_HISTORY", 32)
+        monkeypatch.setattr(kernels.load("wfst", device), "HISTORY_SOFT_LIMIT", 32)
 
     return shrink
 

@@ -14,8 +14,9 @@ import torch
 
 from pathsum.text import symbols
 from pathsum.text.vocabulary import Vocabulary
-from pathsum.wfst import Decoder, Graph, fst_text, openfst
+from pathsum.wfst import Decoder, Graph
 from pathsum.wfst.graph import read_for_model
+from pathsum.wfst.io import openfst, openfst_text
 from tests.graphs import COLUMNS, SAVED_AS, SPELLING, ctc_fst, frames, graph_of, random_fst
 from tests.reference.wfst import Fst
 
@@ -92,9 +93,9 @@ def test_the_fast_reading_of_plain_numbers_agrees_with_the_general_one():
     for _ in range(600):
         count = chance.randint(1, 6)
         fields = [chance.choice(reals if (i, count) in [(1, 2), (4, 5)] else whole) for i in range(count)]
-        fast, general = ([fst_text._Labels("", None) for _ in "io"] for _ in range(2))
-        if found := fst_text._plain_block(1, block := b"\n" + " \t".join(fields).encode(), *fast):
-            np.testing.assert_equal(found, fst_text._any_block(1, block, *general))
+        fast, general = ([openfst_text._Labels("", None) for _ in "io"] for _ in range(2))
+        if found := openfst_text._parse_numeric(1, block := b"\n" + " \t".join(fields).encode(), *fast):
+            np.testing.assert_equal(found, openfst_text._parse_general(1, block, *general))
             assert [labels.seen for labels in fast] == [labels.seen for labels in general]
             taken += 1
     assert 100 < taken < 300
@@ -187,7 +188,7 @@ def test_a_mangled_file_is_refused_or_decodes(tiny, tmp_path, name):
         except ValueError as error:
             refusals.append(str(error).startswith(str(path)))
             continue
-        if graph._most_column < 300:
+        if graph.num_columns <= 300:
             (found,) = Decoder(graph).decode(torch.randn(1, 4, 300))
             assert len(found.labels) == (4 if math.isfinite(found.cost) else 0)
     assert all(refusals)
@@ -221,7 +222,7 @@ def test_symbol_files(tmp_path, text, expected):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"destinations": [2]}, r"destinations\[0\] is 2, but must be a whole number from 0 to 1"),
+        ({"destinations": [2]}, r"destinations\[0\] is 2, but must be an integer from 0 to 1"),
         ({"labels": [1.5]}, r"labels\[0\] is 1.5"),
         ({"outputs": [1, 2]}, "outputs has 2 entries, but sources has 1"),
         ({"weights": [-math.inf]}, "arc 0 has the weight -inf"),

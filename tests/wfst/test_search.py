@@ -120,7 +120,7 @@ def test_a_second_search_starts_with_room_for_the_tokens_of_the_first(native, be
     first, second = (decoder.decode(scores)[0] for _ in range(2))
     assert first == second
     assert (first.statistics.repeated_frames > 0, second.statistics.repeated_frames) == (beam > 1, 0)
-    assert (decoder._habits.breadth > 1) == (beam > 1)
+    assert (decoder._context.hints.breadth > 1) == (beam > 1)
 
 
 def test_a_path_of_many_epsilons_is_read_whole(device):
@@ -137,15 +137,15 @@ def test_past_the_widest_search_is_an_error(native, monkeypatch):
 
 def test_a_batch_too_large_for_memory_runs_in_turns(native, monkeypatch):
     decoder, scores = Decoder(graph_of(random_fst(1), native)), torch.randn(9, 6, COLUMNS, device=native)
-    expected, start = decoder.decode(scores), search.Searches.start
+    expected, start = decoder.decode(scores), search.SearchBatch.start
 
     def start_at_most(most):
-        def refusing(tables, record, lengths, boosts):
+        def refusing(context, lengths, boosts):
             if len(lengths) > most:
                 raise torch.OutOfMemoryError
-            return start(tables, record, lengths, boosts)
+            return start(context, lengths, boosts)
 
-        monkeypatch.setattr(search.Searches, "start", refusing)
+        monkeypatch.setattr(search.SearchBatch, "start", refusing)
 
     start_at_most(2)
     assert decoder.decode(scores) == expected
@@ -264,7 +264,7 @@ def test_a_large_graph_takes_no_more_memory_to_search_than_a_small_one(card):
         ({"beam": -1}, ValueError, "beam is -1"),
         ({"beam": math.nan}, ValueError, "beam is nan"),
         ({"max_active": 0}, ValueError, "max_active is 0"),
-        ({"min_active": 2.5}, TypeError, "min_active must be a whole number"),
+        ({"min_active": 2.5}, TypeError, "min_active must be an integer"),
         ({"acoustic_scale": 0}, ValueError, "acoustic_scale is 0"),
         ({"word_penalty": math.inf}, ValueError, "word_penalty is inf"),
         ({"word_penalty": -2}, ValueError, "makes an epsilon cycle negative"),

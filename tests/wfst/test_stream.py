@@ -117,7 +117,7 @@ def test_a_long_stream_holds_level_memory_and_a_precise_cost(native):
     for chunk in [speech] * 20 + [frames("C A", TOKENS).to(native) - 0.3] + [silence] * 100:
         # In the silence two words are open, and never merge.
         (partial,) = decoder.advance([stream], chunk)
-        sizes.add((stream._store.history.numel(), len(stream._log) if chunk is silence else 0))
+        sizes.add((stream._buffers.history.numel(), len(stream._steps) if chunk is silence else 0))
     assert len(sizes) <= 4
     assert max(sizes)[0] <= 4 << 18
     assert 3990 < partial.stable <= 4000
@@ -134,7 +134,7 @@ def test_skipping_blanks_keeps_a_lattice_level_in_a_silence(native):
         stream = decoder.open()
         for text in ("C A", "_ " * count, "_ " * count, "T |"):
             decoder.advance([stream], frames(text, TOKENS).to(native))
-        arcs.append(sum(part.shape[1] for part in stream._store.taken) + int(stream._record["link_count"][0]))
+        arcs.append(sum(part.shape[1] for part in stream._buffers.host_links) + int(stream._record["num_links"][0]))
         assert stream.finish().lattice.nbest(1)[0].spans == ((0, 2 * count + 3),)
     assert arcs[0] == arcs[1] > 0
 
@@ -143,7 +143,7 @@ def test_an_ended_or_dropped_stream_frees_its_memory_at_once(native):
     decoder, scores = words_decoder({"A": 0}, native, lattice_beam=3), frames("A |", TOKENS).expand(3, -1, -1)
     streams = [decoder.open() for _ in range(3)]
     heard = decoder.advance(streams, scores.to(native))
-    held = [weakref.ref(tensor) for stream in streams for tensor in (stream._store.history, stream._store.links)]
+    held = [weakref.ref(tensor) for stream in streams for tensor in (stream._buffers.history, stream._buffers.links)]
     gc.disable()
     try:
         found = streams[0].finish()
@@ -165,7 +165,7 @@ def test_a_bad_stream_harms_no_other(native, monkeypatch):
     assert [(each.words, each.failed) for each in decoder.advance(streams, scores)] == [((), True)] * 2 + [
         ((1, 1, 1), False)
     ]
-    assert decoder._habits.scratch <= 2
+    assert decoder._context.hints.scratch <= 2
     with pytest.raises(ValueError, match="utterance 1 makes more than 16,384 tokens in frame 1"):
         decoder.finish(streams)
     broken, sound = decoder.finish(streams[::2])
@@ -190,7 +190,7 @@ def test_misuse_is_an_error_that_changes_nothing(monkeypatch):
     with pytest.raises(ValueError, match="stream 0 has finished"):
         finished.finish()
     assert (len(decoder.advance([], scores[:0])), decoder.finish([]), good.partial().words) == (0, [], ())
-    monkeypatch.setattr(search.Habits, "learn", lambda *_: 1 / 0)
+    monkeypatch.setattr(search.CapacityHints, "update", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         decoder.advance([good], scores[:1])
     with pytest.raises(ValueError, match="was in a call that did not complete"):

@@ -56,7 +56,7 @@ def run(options: argparse.Namespace) -> None:
 
 
 def _check_build(options: argparse.Namespace) -> None:
-    from pathsum.wfst import saved
+    from pathsum.wfst.io import graph_file
 
     if not (0 <= options.unknown_cost <= 1000 or options.unknown_cost == math.inf):
         raise ValueError(f"--unknown-cost is {options.unknown_cost}, but must be from 0 to 1000, or inf")
@@ -64,7 +64,7 @@ def _check_build(options: argparse.Namespace) -> None:
         raise ValueError("--blank and --separator go with --tokens: a model knows its own")
     options.lm.stat()
     inputs = options.lm, options.lexicon, options.tokens
-    writing.check_output(options.output, *inputs, overwrite=options.overwrite or saved.is_intact(options.output))
+    writing.check_output(options.output, *inputs, overwrite=options.overwrite or graph_file.is_intact(options.output))
     if options.left_out:
         writing.check_output(options.left_out, *inputs, overwrite=options.overwrite)
         if options.left_out.resolve() == options.output.resolve():
@@ -92,11 +92,11 @@ def _vocabulary(options: argparse.Namespace) -> tuple["Vocabulary", Callable[[st
 def _build(options: argparse.Namespace) -> None:
     """Build a CTC model's graph from an ARPA language model."""
     _check_build(options)
-    from pathsum.wfst.building import lexicon, recipe
+    from pathsum.wfst.builder import lexicon, tlg
 
     vocabulary, tokenize = _vocabulary(options)
     spell = lexicon.speller(vocabulary, tokenize, options.lexicon, added=options.add_word, encoding=options.encoding)
-    graph, left_out = recipe.build(
+    graph, left_out = tlg.build(
         options.lm,
         vocabulary,
         spell,

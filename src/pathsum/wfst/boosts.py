@@ -10,9 +10,8 @@ import torch
 from torch import Tensor
 
 from pathsum._core import checks
-from pathsum.kernels.wfst.layout import WORD
-from pathsum.text.vocabulary import folded
-from pathsum.wfst.arcs import Array
+from pathsum.kernels.wfst.layout import OLABEL
+from pathsum.wfst.fst import Array
 from pathsum.wfst.graph import Graph
 
 Bonuses = Mapping[str, float] | Mapping[int, float] | Mapping[str | int, float]
@@ -20,10 +19,8 @@ MAX_BONUS = 1000.0
 
 
 def _ids(graph: Graph, word: Any) -> list[int]:
-    """A name is looked for as written, and then in any letter case."""
     if isinstance(word, str):
-        alike = graph._ids_by_folded_name().get(folded(word), [])
-        found = [key for key in alike if (graph.words or {})[key] == word] or alike
+        found = graph.word_index.find(word)
     else:
         key = checks.as_int("a word in boost", word)
         found = [key] if 0 < key < 2**31 and (graph.words is None or key in graph.words) else []
@@ -59,7 +56,7 @@ class Boost:
         return boost
 
     @staticmethod
-    def fields(boosts: Sequence["Boost | None"]) -> dict[str, list[Any]]:
+    def record_fields(boosts: Sequence["Boost | None"]) -> dict[str, list[Any]]:
         """What to add to the streams' records.
 
         A word's label may come long after its first token, or long before its last. A beam that is wider by the largest
@@ -67,11 +64,11 @@ class Boost:
         """
         return {
             "boosts": [boost.table.data_ptr() if boost else 0 for boost in boosts],
-            "boost_count": [len(boost.table) if boost else 0 for boost in boosts],
+            "num_boosts": [len(boost.table) if boost else 0 for boost in boosts],
             "beam": [max(0.0, *boost.bonuses.values()) if boost else 0.0 for boost in boosts],
         }
 
-    def on(self, words: Array) -> Array:
+    def of_words(self, words: Array) -> Array:
         """The bonus of each of some output labels."""
         distinct, places = np.unique(words, return_inverse=True)
         bonuses: Array = np.array([self.bonuses.get(word, 0.0) for word in distinct.tolist()])[places]
@@ -79,10 +76,10 @@ class Boost:
 
 
 def check_cycles(graph: Graph, name: str, penalty: float, boost: Boost | None = None) -> None:
-    """Refuse what makes words so cheap that a cycle of epsilons which says some has a negative weight."""
-    cyclic, arcs = graph._layout.cyclic, graph._layout.arcs
+    """Refuse what makes words so cheap that a cycle of epsilons with words on it has a negative weight."""
+    cyclic, arcs = graph.fst.cyclic, graph.fst.arcs
     if cyclic is not None and (penalty < 0 or boost):
-        words = arcs[cyclic.indices, WORD]
-        extra = np.float32(penalty) * (words != 0) - (boost.on(words).astype(np.float32) if boost else 0)
+        words = arcs[cyclic.indices, OLABEL]
+        extra = np.float32(penalty) * (words != 0) - (boost.of_words(words).astype(np.float32) if boost else 0)
         if (state := cyclic.negative_at(arcs, extra)) is not None:
             raise ValueError(f"{name} makes an epsilon cycle negative, at state {state}")

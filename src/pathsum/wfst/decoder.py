@@ -11,8 +11,8 @@ from pathsum import kernels
 from pathsum._core import checks, dispatch
 from pathsum.kernels.wfst.layout import STREAM
 from pathsum.wfst import search, stream
-from pathsum.wfst.arcs import Array
 from pathsum.wfst.boosts import Bonuses, Boost, check_cycles
+from pathsum.wfst.fst import Array
 from pathsum.wfst.graph import Graph, as_acoustic_scale
 from pathsum.wfst.hypothesis import Hypothesis, check_width, hypotheses
 from pathsum.wfst.partials import Partials
@@ -24,9 +24,9 @@ _LATTICE_MARGIN = 0.01
 """The search prunes links in float32, so it keeps this much more. The host then cuts exactly."""
 
 
-def _amount(name: str, value: float, least: float, most: float = _LARGEST) -> float:
-    if not least <= (amount := checks.as_float(name, value, -math.inf)) <= most:
-        raise ValueError(f"{name} is {value}, but must be from {least:g} to {most:g}")
+def _bounded(name: str, value: float, low: float, high: float = _LARGEST) -> float:
+    if not low <= (amount := checks.as_float(name, value, -math.inf)) <= high:
+        raise ValueError(f"{name} is {value}, but must be from {low:g} to {high:g}")
     return amount
 
 
@@ -71,28 +71,26 @@ class Decoder:
     ) -> None:
         if not isinstance(graph, Graph):
             raise TypeError(f"graph must be a Graph, such as Graph.read gives, not {type(graph).__name__}")
-        self._graph, self._habits = graph, search.Habits()
-        self._first_record = record = np.zeros(1, STREAM)
-        record["frame"], record["width"], record["blank"] = -1, math.inf, -1
+        record = np.zeros(1, STREAM)
+        record["frame"], record["adaptive_beam"], record["blank"] = -1, math.inf, -1
         record["beam"] = _beam("beam", beam)
         record["max_active"] = min(checks.int_in_range("max_active", max_active, 1), 2**30)
         record["min_active"] = min(checks.int_in_range("min_active", min_active, 0), record["max_active"].item())
         acoustic_scale = graph.acoustic_scale if acoustic_scale is None else acoustic_scale
-        record["scale"] = as_acoustic_scale(acoustic_scale)
-        record["penalty"] = word_penalty = _amount("word_penalty", word_penalty, -_LARGEST)
-        if _amount("skip_blanks_above", skip_blanks_above, 0.5, 1) < 1:
-            if graph._alphabet.blank is None:
+        record["acoustic_scale"] = as_acoustic_scale(acoustic_scale)
+        record["word_penalty"] = word_penalty = _bounded("word_penalty", word_penalty, -_LARGEST)
+        if _bounded("skip_blanks_above", skip_blanks_above, 0.5, 1) < 1:
+            if graph.word_table.alphabet.blank is None:
                 raise ValueError("skip_blanks_above needs a graph that knows its blank: give blank= when making it")
-            record["blank"], record["sure_above"] = graph._alphabet.blank, math.log(skip_blanks_above)
+            record["blank"], record["blank_threshold"] = graph.word_table.alphabet.blank, math.log(skip_blanks_above)
         check_cycles(graph, f"word_penalty={word_penalty}", word_penalty)
-        self._lattice_beam = None if lattice_beam is None else _beam("lattice_beam", lattice_beam)
-        record["lattice_beam"] = (
-            -1 if self._lattice_beam is None else min(self._lattice_beam + _LATTICE_MARGIN, _LARGEST)
-        )
+        lattice_beam = None if lattice_beam is None else _beam("lattice_beam", lattice_beam)
+        record["lattice_beam"] = -1 if lattice_beam is None else min(lattice_beam + _LATTICE_MARGIN, _LARGEST)
+        self._context = search.Context(graph, record, lattice_beam)
 
     @property
     def graph(self) -> Graph:
-        return self._graph
+        return self._context.graph
 
     def decode(
         self,
@@ -111,20 +109,20 @@ class Decoder:
         scores, frames = self._checked(log_probs, lengths)
         boosts = self._boosts(boost, len(frames))
         found: list[Hypothesis] = []
-        turn = kernels.load("wfst", scores.device).STREAMS_A_TURN
+        batch_size = kernels.load("wfst", scores.device).MAX_BATCH
         while len(found) < len(frames):
-            some = slice(len(found), len(found) + turn)
+            part = slice(len(found), len(found) + batch_size)
             try:
-                found += self._decode_turn(scores[some], frames[some], boosts[some], len(found))
+                found += self._decode_batch(scores[part], frames[part], boosts[part], len(found))
             except torch.OutOfMemoryError:
-                if (turn := len(frames[some]) // 2) == 0:
+                if (batch_size := len(frames[part]) // 2) == 0:
                     raise
         return found
 
     def open(self, *, boost: Bonuses | None = None) -> stream.Stream:
         """Begin an utterance whose frames will come a few at a time."""
-        boosts, frames = [Boost.of(self._graph, boost, float(self._first_record["penalty"][0]))], np.zeros(1, np.int64)
-        return stream.Stream(self, search.Searches.start(self._graph._tables, self._first_record, frames, boosts))
+        boosts = self._boosts([boost], 1)
+        return stream.Stream(search.SearchBatch.start(self._context, np.zeros(1, np.int64), boosts))
 
     def advance(
         self, streams: Sequence[stream.Stream], log_probs: Tensor, lengths: checks.IntsLike | None = None
@@ -133,38 +131,39 @@ class Decoder:
         scores, frames = self._checked(log_probs, lengths)
         if len(streams := list(streams)) != len(frames):
             raise ValueError(f"log_probs has {len(frames)} utterances, but there are {len(streams)} streams")
-        return stream.advance(self, streams, scores.float(), frames)
+        return stream.advance(self._context, streams, scores.float(), frames)
 
     def finish(self, streams: Sequence[stream.Stream]) -> list[Hypothesis]:
         """`Stream.finish` for many streams at once."""
-        return stream.finish(self, list(streams))
+        return stream.finish(self._context, list(streams))
 
     def _checked(self, log_probs: Tensor, lengths: checks.IntsLike | None) -> tuple[Tensor, Array]:
         checks.check_scores("log_probs", log_probs, (3,), "B×T×V")
-        scores, (batch, frames, vocabulary) = dispatch.to_backend(log_probs.detach()), log_probs.shape
-        if scores.device != self._graph.device:
+        scores, (batch, frames, columns), graph = dispatch.to_backend(log_probs.detach()), log_probs.shape, self.graph
+        if scores.device != graph.device:
             raise ValueError(
-                f"log_probs is on {scores.device}, but the graph is on {self._graph.device}: "
+                f"log_probs is on {scores.device}, but the graph is on {graph.device}: "
                 f"make the decoder with graph.to('{scores.device}'), or move the scores"
             )
-        if (column := max(self._graph._most_column, int(self._first_record["blank"][0]))) >= vocabulary:
-            raise ValueError(f"log_probs has {vocabulary} columns, but a label of the graph reads column {column}")
-        tokens, blank = self._graph._alphabet.tokens, self._graph._alphabet.blank
-        if tokens and blank is not None and vocabulary == len(tokens) + 1 and "pad" in tokens[blank].lower():
+        skipped_blank = int(self._context.template["blank"][0])
+        if (column := max(graph.num_columns - 1, skipped_blank)) >= columns:
+            raise ValueError(f"log_probs has {columns} columns, but a label of the graph reads column {column}")
+        tokens, blank = graph.word_table.alphabet.tokens, graph.word_table.alphabet.blank
+        if tokens and blank is not None and blank < len(tokens) == columns - 1 and "pad" in tokens[blank].lower():
             raise ValueError(
-                f"log_probs has {vocabulary} columns, but the graph has {len(tokens)} tokens, with {tokens[blank]} as "
+                f"log_probs has {columns} columns, but the graph has {len(tokens)} tokens, with {tokens[blank]} as "
                 "its blank. If the last column is the blank, list it and build with --blank; if not, slice it off"
             )
         counts = (
             np.full(batch, frames) if lengths is None else checks.lengths_on_host("lengths", lengths, batch, frames)
         )
-        if self._first_record["blank"][0] >= 0 and scores.numel():
+        if skipped_blank >= 0 and scores.numel():
             self._check_normalized(scores, counts)
         return scores, counts
 
     def _check_normalized(self, scores: Tensor, lengths: Array) -> None:
         """Skipping takes the blank's score for a log-probability. Logits show in the frame where that is highest."""
-        blank, threshold = self._first_record[["blank", "sure_above"]][0].tolist()
+        blank, threshold = self._context.template[["blank", "blank_threshold"]][0].tolist()
         on_blank = scores[:, :, blank].float().cpu().numpy()
         is_skipped = (on_blank > threshold) & (on_blank < np.inf) & (np.arange(scores.shape[1]) < lengths[:, None])
         if is_skipped.any():
@@ -175,19 +174,16 @@ class Decoder:
                     f"{frame}] is {total:.3g}, not 0: apply log_softmax"
                 )
 
-    def _no_frames(self, count: int) -> tuple[Tensor, Array]:
-        return torch.zeros((count, 1, 1), dtype=torch.float32, device=self._graph.device), np.zeros(count, np.int64)
-
     def _boosts(self, given: Bonuses | Sequence[Bonuses | None] | None, count: int) -> list[Boost | None]:
-        penalty = float(self._first_record["penalty"][0])
+        penalty = float(self._context.template["word_penalty"][0])
         if not isinstance(given, Sequence) or isinstance(given, str):
-            return [Boost.of(self._graph, given, penalty)] * count
+            return [Boost.of(self.graph, given, penalty)] * count
         if len(given) != count:
             raise ValueError(f"boost has {len(given)} entries, but the batch has {count} utterances")
-        return [Boost.of(self._graph, each, penalty) for each in given]
+        return [Boost.of(self.graph, each, penalty) for each in given]
 
-    def _decode_turn(self, scores: Tensor, frames: Array, boosts: list[Boost | None], first: int) -> list[Hypothesis]:
-        searches = search.Searches.start(self._graph._tables, self._first_record, frames * self._habits.breadth, boosts)
-        best, _ = searches.advance(scores[:, : frames.max()].float(), frames, self._habits, finish=True)
-        check_width(searches.streams, first)
-        return hypotheses(self._graph, searches, best, self._lattice_beam)
+    def _decode_batch(self, scores: Tensor, frames: Array, boosts: list[Boost | None], first: int) -> list[Hypothesis]:
+        search_batch = search.SearchBatch.start(self._context, frames * self._context.hints.breadth, boosts)
+        best, _ = search_batch.advance(scores[:, : frames.max()].float(), frames, finish=True)
+        check_width(search_batch.streams, first)
+        return hypotheses(search_batch, best)

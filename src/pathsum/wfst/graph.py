@@ -13,13 +13,12 @@ import torch
 from numpy.typing import ArrayLike
 
 from pathsum._core import checks, reading
-from pathsum.kernels.wfst.layout import LABEL, SILENT, WORD, Tables
+from pathsum.kernels.wfst.layout import ILABEL, OLABEL, SILENT, GraphTensors
 from pathsum.text.symbols import Symbols, as_table
-from pathsum.text.vocabulary import Vocabulary, folded
-from pathsum.wfst import fst_text, openfst, saved
-from pathsum.wfst.alphabet import Alphabet, as_indices
-from pathsum.wfst.arcs import MAX_LABELS, MAX_STATES, Array, Fst, Layout, rows
-from pathsum.wfst.word_table import WordTable
+from pathsum.text.vocabulary import Vocabulary
+from pathsum.wfst.fst import MAX_LABELS, MAX_STATES, Array, ConstFst, Fst, pack_arcs
+from pathsum.wfst.io import graph_file, openfst, openfst_text
+from pathsum.wfst.labels import Alphabet, WordIndex, WordTable, as_indices
 
 
 def _weights(name: str, values: Any) -> Array:
@@ -42,7 +41,7 @@ def as_acoustic_scale(value: float) -> float:
 
 def _check_named(arcs: Array, words: dict[int, str] | None) -> None:
     if words is not None:
-        used = arcs[:, WORD]
+        used = arcs[:, OLABEL]
         for word in sorted(set(np.unique(used[used > 0]).tolist()) - words.keys()):
             raise ValueError(f"has the word {word}, which its table of words lacks")
 
@@ -60,29 +59,26 @@ class Graph:
         acoustic_scale: the weight of the scores against the graph's, which a `Decoder` takes by default.
     """
 
-    def __init__(self, layout: Layout, alphabet: Alphabet, words: dict[int, str] | None, acoustic_scale: float) -> None:
+    def __init__(self, fst: ConstFst, alphabet: Alphabet, words: dict[int, str] | None, acoustic_scale: float) -> None:
+        _check_named(fst.arcs, words)
+        has_spans = alphabet.blank is not None and (
+            alphabet.has_word_edges or not fst.delays_words(alphabet.roles & SILENT != 0)
+        )
         self.acoustic_scale = acoustic_scale
-        _check_named(layout.arcs, words)
-        self._layout, self._alphabet, self._words = layout, alphabet, words
-        self._folded: dict[str, list[int]] | None = None
-        self._most_column = int(alphabet.columns.max())
-        self._tables = self._tables_on(torch.device("cpu"))
-        self._has_spans = alphabet.blank is not None and (
-            alphabet.has_word_edges or not layout.delays_words(alphabet.roles & SILENT != 0)
-        )
+        # The other attributes are for the modules of this package.
+        self.fst, self.word_table, self.word_index = fst, WordTable(alphabet, words, has_spans), WordIndex(words)
+        self.num_columns = int(alphabet.columns.max()) + 1
+        self.tensors = self._tensors_on(torch.device("cpu"))
 
-    @staticmethod
-    def _of(fst: Fst, scale: float | None, *options: Any) -> "Graph":
-        layout = Layout.of(fst)
-        return Graph(
-            layout,
-            Alphabet.of(int(layout.arcs[:, LABEL].max()), *options),
-            fst.words,
-            1.0 if scale is None else as_acoustic_scale(scale),
-        )
+    @classmethod
+    def _from_fst(cls, fst: Fst, columns: ArrayLike | None, acoustic_scale: float | None, **roles: Any) -> "Graph":
+        const = ConstFst.from_fst(fst)
+        alphabet = Alphabet.from_options(int(const.arcs[:, ILABEL].max()), columns, **roles)
+        return cls(const, alphabet, fst.words, 1.0 if acoustic_scale is None else as_acoustic_scale(acoustic_scale))
 
-    @staticmethod
+    @classmethod
     def read(
+        cls,
         path: str | os.PathLike[str],
         words: Symbols | None = None,
         *,
@@ -94,7 +90,7 @@ class Graph:
         acoustic_scale: float | None = None,
         encoding: str | None = None,
     ) -> "Graph":
-        """Read a file that `save` wrote, or OpenFst's binary or text form. It may be packed by gzip or xz.
+        """Read a file that `save` wrote, or OpenFst's binary or text form. It may be compressed by gzip or xz.
 
         `tokens` names the input labels, for a text file that has names in place of numbers.
 
@@ -104,25 +100,27 @@ class Graph:
         names, inputs = as_table("words", words, encoding), as_table("tokens", tokens, encoding)
         word_starts = list(word_starts)
         with reading.open_compressed(Path(path)) as file:
-            head = file.peek(len(saved.MAGIC))
-            if head.startswith(saved.MAGIC):
+            head = file.peek(len(graph_file.MAGIC))
+            if head.startswith(graph_file.MAGIC):
                 if word_starts or any(
                     option is not None for option in (words, tokens, columns, blank, separator, acoustic_scale)
                 ):
                     raise ValueError("is a saved graph, which holds its own words and options: give none")
-                return Graph(*saved.read(file, isinstance(file, io.BufferedReader) and file.seekable()))
+                return cls(*graph_file.read(file, isinstance(file, io.BufferedReader) and file.seekable()))
             if head.startswith(openfst.MAGIC):
                 fst = openfst.read(file)
             elif head.lstrip(b"\xef\xbb\xbf\xff\xfe\0 \t\r\n")[:1] in b"0123456789":
-                fst = fst_text.read(file, inputs, names, encoding)
+                fst = openfst_text.read(file, inputs, names, encoding)
             else:
                 raise ValueError("is not a graph: neither pathsum's own file, nor OpenFst's binary or text form")
-            return Graph._of(
-                fst._replace(words=names or fst.words), acoustic_scale, columns, blank, separator, word_starts
+            fst = fst._replace(words=names or fst.words)
+            return cls._from_fst(
+                fst, columns, acoustic_scale, blank=blank, separator=separator, word_starts=word_starts
             )
 
-    @staticmethod
+    @classmethod
     def from_arcs(
+        cls,
         sources: ArrayLike,
         destinations: ArrayLike,
         labels: ArrayLike,
@@ -165,24 +163,12 @@ class Graph:
             dense = np.full(1 + max(s.max(initial=0) for s in (origins, fields[-1], ends)), np.inf, np.float32)
             dense[ends] = _weights("the weights of finals", list(finals.values()))
         assert dense is not None
-        fst = Fst(origins, rows(*fields), dense, start, as_table("words", words))
-        return Graph._of(fst, acoustic_scale, columns, blank, separator, word_starts)
+        fst = Fst(origins, pack_arcs(*fields), dense, start, as_table("words", words))
+        return cls._from_fst(fst, columns, acoustic_scale, blank=blank, separator=separator, word_starts=word_starts)
 
-    @property
-    def _vocabulary(self) -> WordTable:
-        return WordTable(self._alphabet, self._words, self._has_spans)
-
-    def _ids_by_folded_name(self) -> dict[str, list[int]]:
-        if self._folded is None:
-            table: dict[str, list[int]] = {}
-            for key, name in (self._words or {}).items():
-                if 0 < key < 2**31:
-                    table.setdefault(folded(name), []).append(key)
-            self._folded = table
-        return self._folded
-
-    def _tables_on(self, device: torch.device) -> Tables:
-        return Tables._make(torch.from_numpy(table).to(device) for table in (*self._layout[:3], self._alphabet.columns))
+    def _tensors_on(self, device: torch.device) -> GraphTensors:
+        arrays = self.fst.arc_offsets, self.fst.arcs, self.fst.finals, self.word_table.alphabet.columns
+        return GraphTensors._make(torch.from_numpy(array).to(device) for array in arrays)
 
     def to(self, device: str | torch.device) -> "Graph":
         """The graph on another device, where its searches will run. A device without kernels means the CPU."""
@@ -191,33 +177,33 @@ class Graph:
         if device == self.device:
             return self
         moved = copy.copy(self)
-        moved._tables = self._tables_on(device)
+        moved.tensors = self._tensors_on(device)
         return moved
 
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
-        """Write the graph with its words and options, whole or not at all. `read` maps the file into memory."""
-        saved.write(Path(path), self._layout, self._alphabet, self._words, self.acoustic_scale, overwrite)
+        """Write the graph with its words and options, atomically. `read` maps the file into memory."""
+        graph_file.write(Path(path), self.fst, self.word_table, self.acoustic_scale, overwrite=overwrite)
 
     def columns_of(self, labels: Iterable[int]) -> Array:
         """The column of the scores that each input label reads, such as those of `Hypothesis.labels`."""
-        return self._alphabet.columns_of(labels)
+        return self.word_table.alphabet.columns_of(labels)
 
     @property
     def device(self) -> torch.device:
-        return self._tables.arcs.device
+        return self.tensors.arcs.device
 
     @property
     def num_states(self) -> int:
-        return len(self._layout.finals)
+        return len(self.fst.finals)
 
     @property
     def num_arcs(self) -> int:
-        return len(self._layout.arcs) - 1
+        return len(self.fst.arcs) - 1
 
     @property
     def words(self) -> Mapping[int, str] | None:
         """The name of each word id, if the graph has names."""
-        return None if self._words is None else MappingProxyType(self._words)
+        return None if self.word_table.words is None else MappingProxyType(self.word_table.words)
 
     def __repr__(self) -> str:
         return f"Graph({self.num_states:,} states, {self.num_arcs:,} arcs, on {self.device})"
@@ -231,39 +217,44 @@ def read_for_model(
         name, graph = "the graph", given
     else:
         name, graph = str(given), Graph.read(given, words, encoding=encoding)
-    alphabet, size = graph._alphabet, len(vocabulary.names)
+    alphabet, size = graph.word_table.alphabet, len(vocabulary.names)
     if graph.words is None:
         raise ValueError(f"{name}: has no names for its words: give its words.txt (--words)")
-    if graph._most_column >= size:
-        raise ValueError(f"{name}: reads {graph._most_column + 1} columns, but the model has {size}")
+    if graph.num_columns > size:
+        raise ValueError(f"{name}: reads {graph.num_columns} columns, but the model has {size}")
     if alphabet.blank not in (None, vocabulary.blank):
         raise ValueError(f"{name}: its blank is column {alphabet.blank}, but the model's is {vocabulary.blank}")
     for token, column in vocabulary.ordinary.items():
         if (own := (alphabet.tokens or ())[column : column + 1]) and own[0].casefold() != token.casefold():
             raise ValueError(f"{name}: is for another model: its token {column} is {own[0]!r}, not {token!r}")
-    graph = copy.copy(graph)
     if alphabet.tokens is not None:
-        graph._alphabet = alphabet._replace(tokens=alphabet.tokens + vocabulary.names[len(alphabet.tokens) :])
+        alphabet = alphabet._replace(tokens=alphabet.tokens + vocabulary.names[len(alphabet.tokens) :])
     elif alphabet.blank is None or not alphabet.has_word_edges:
-        graph._alphabet = Alphabet.of(
-            len(alphabet.columns) - 1, alphabet.columns, vocabulary.blank, vocabulary.separator, vocabulary.word_starts
+        alphabet = Alphabet.from_options(
+            len(alphabet.columns) - 1,
+            alphabet.columns,
+            blank=vocabulary.blank,
+            separator=vocabulary.separator,
+            word_starts=vocabulary.word_starts,
         )
-    graph._has_spans = True  # A model that marks no word edges has its words cut at their labels.
+    graph = copy.copy(graph)
+    # A transcript needs times, so a model that marks no word edges has its words cut at their labels.
+    graph.word_table = graph.word_table._replace(alphabet=alphabet, has_spans=True)
     return graph
 
 
 def summary(graph: Graph) -> dict[str, str]:
     """A graph's size, and what it knows of its labels."""
-    layout, alphabet = graph._layout, graph._alphabet
-    epsilons = np.count_nonzero(layout.arcs[:-1, LABEL] == 0)
+    layout, alphabet = graph.fst, graph.word_table.alphabet
+    epsilons = np.count_nonzero(layout.arcs[:-1, ILABEL] == 0)
     return {
         "states": f"{graph.num_states:,}, of which {np.isfinite(layout.finals).sum():,} are final",
         "arcs": f"{graph.num_arcs:,}, and at most {np.diff(layout.bounds[:-1:2]).max():,} from one state",
         "epsilons": f"{epsilons:,}, {'with' if layout.cyclic else 'without'} cycles",
-        "columns": f"{graph._most_column + 1:,}",
+        "columns": f"{graph.num_columns:,}",
         "blank": "not known" if alphabet.blank is None else f"column {alphabet.blank}",
         "scale": f"{graph.acoustic_scale:g}",
         "words": "not named" if graph.words is None else f"{len(graph.words.keys() - {0}):,}",
-        "open": "yes: it spells unknown words" if alphabet.spells(layout.arcs[:, LABEL]) else "no",
-        "memory": f"{sum(table.nbytes for table in graph._tables) / 1e6:,.1f} MB",
+        "open": "yes: it spells unknown words" if alphabet.spells(layout.arcs[:, ILABEL]) else "no",
+        "memory": f"{sum(table.nbytes for table in graph.tensors) / 1e6:,.1f} MB",
     }

@@ -5,14 +5,13 @@ import math
 
 import numpy as np
 
-from pathsum.kernels.wfst.layout import NOT_A_NUMBER, READY, TOO_WIDE
+from pathsum.kernels.wfst.layout import NAN_SCORE, READY, TOO_WIDE, Paths
 from pathsum.wfst import paths, search
-from pathsum.wfst.arcs import Array
-from pathsum.wfst.graph import Graph
+from pathsum.wfst.fst import Array
 from pathsum.wfst.lattice import Lattice
-from pathsum.wfst.links import Links
+from pathsum.wfst.lattice.links import ForwardLinks
+from pathsum.wfst.lattice.raw import Scales
 from pathsum.wfst.paths import Sentence
-from pathsum.wfst.trellis import Scales
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,25 +48,30 @@ def check_width(streams: Array, first: int = 0) -> None:
         )
 
 
-def hypotheses(graph: Graph, done: search.Searches, best: paths.Paths, lattice_beam: float | None) -> list[Hypothesis]:
+def hypotheses(done: search.SearchBatch, best: Paths) -> list[Hypothesis]:
     """For streams that have finished."""
-    streams, found = done.streams, []
+    graph, streams, lattice_beam = done.context.graph, done.streams, done.context.lattice_beam
     is_alive = streams["status"] == READY
-    is_final = is_alive & (streams["lowest_final"] < math.inf)
-    costs = streams["offset"] + np.where(is_final, streams["lowest_final"], streams["lowest"])
-    costs[~is_alive] = np.where(streams["status"][~is_alive] == NOT_A_NUMBER, math.nan, math.inf)
-    counts = streams[["frame", "skipped", "kept", "most_kept", "followed", "repeated"]].tolist()
-    readings = paths.read(best, streams["frame"], vocabulary := graph._vocabulary)
-    scales = Scales(float(streams["scale"][0]), 1.0, float(streams["penalty"][0]))
-    ends = zip(costs.tolist(), is_final.tolist(), streams["skipped_score"].tolist(), strict=True)
-    for reading, store, count, (cost, final, skipped) in zip(readings, done.stores, counts, ends, strict=True):
-        bonus, lattice = sum(store.boost.bonuses.get(word, 0.0) for word in reading.words) if store.boost else 0.0, None
+    is_final = is_alive & (streams["best_final_cost"] < math.inf)
+    costs = streams["cost_offset"] + np.where(is_final, streams["best_final_cost"], streams["best_cost"])
+    costs[~is_alive] = np.where(streams["status"][~is_alive] == NAN_SCORE, math.nan, math.inf)
+    counts = streams[
+        ["frame", "skipped_frames", "total_tokens", "peak_tokens", "total_arcs", "repeated_frames"]
+    ].tolist()
+    path_words = paths.read(best, streams["frame"], graph.word_table)
+    scales = Scales(float(streams["acoustic_scale"][0]), 1.0, float(streams["word_penalty"][0]))
+    found, ends = [], zip(costs.tolist(), is_final.tolist(), streams["skipped_score"].tolist(), strict=True)
+    for path, buffers, count, (cost, final, skipped) in zip(path_words, done.stream_buffers, counts, ends, strict=True):
+        bonus, lattice = (
+            sum(buffers.boost.bonuses.get(word, 0.0) for word in path.words) if buffers.boost else 0.0,
+            None,
+        )
         if lattice_beam is not None:
-            links = Links(
-                graph, store.taken if math.isfinite(cost) else (), final, skipped, store.boost, scales, lattice_beam
+            host_links, boost = buffers.host_links if math.isfinite(cost) else (), buffers.boost
+            links = ForwardLinks(
+                graph, host_links, scales, lattice_beam, reached_final=final, skipped_score=skipped, boost=boost
             )
             lattice = Lattice(links, scales)
-        found.append(
-            Hypothesis(*reading.for_users(vocabulary), cost + bonus, bonus, final, Statistics(*count), lattice)
-        )
+        sentence = path.for_users(graph.word_table)
+        found.append(Hypothesis(*sentence, cost + bonus, bonus, final, Statistics(*count), lattice))
     return found

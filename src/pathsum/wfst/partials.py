@@ -1,4 +1,4 @@
-"""What live streams have heard so far."""
+"""What live streams have decoded so far."""
 
 import array
 import dataclasses
@@ -8,8 +8,8 @@ from typing import Any, overload
 
 from pathsum._core import checks
 from pathsum.kernels.wfst.layout import READY
-from pathsum.wfst.arcs import Array
-from pathsum.wfst.word_table import WordTable
+from pathsum.wfst.fst import Array
+from pathsum.wfst.labels import WordTable
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -38,7 +38,7 @@ KALDI_RULES = (
 class Partial:
     """One stream's best path so far, whatever the final weights say."""
 
-    _vocabulary: WordTable
+    _word_table: WordTable
     _symbols: "array.array[int]"
     """Word ids, with −1 − column for each token of an unknown word."""
     stable: int
@@ -49,24 +49,24 @@ class Partial:
     @property
     def words(self) -> tuple[int, ...]:
         symbols = self._symbols
-        return tuple(symbols if self._vocabulary.alphabet.pieces is None else [word for word in symbols if word > 0])
+        return tuple(symbols if self._word_table.alphabet.pieces is None else [word for word in symbols if word > 0])
 
     @property
     def spellings(self) -> tuple[str, ...]:
-        pieces, spelled = self._vocabulary.alphabet.pieces, list[str]()
+        pieces, spelled = self._word_table.alphabet.pieces, list[str]()
         for symbol in self._symbols:
             if symbol > 0:
                 spelled.append("")
             elif spelled and pieces:
                 spelled[-1] += pieces[-1 - symbol]
-        return tuple(text or self._vocabulary.name(word) for word, text in zip(self.words, spelled, strict=True))
+        return tuple(text or self._word_table.name(word) for word, text in zip(self.words, spelled, strict=True))
 
     @property
     def text(self) -> str:
         return " ".join(self.spellings)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Partial, (self._vocabulary.only(self._symbols), self._symbols, self.stable, self.failed)
+        return Partial, (self._word_table.only(self._symbols), self._symbols, self.stable, self.failed)
 
     def __repr__(self) -> str:
         return f"Partial({self.text!r}, stable={self.stable}, failed={self.failed})"
@@ -79,16 +79,16 @@ class Partials(Sequence[Partial]):
     """
 
     def __init__(
-        self, vocabulary: WordTable, streams: Array, said: "list[array.array[int]]", tails: Array, notes: Array
+        self, word_table: WordTable, streams: Array, released: "list[array.array[int]]", tails: Array, summary: Array
     ) -> None:
-        """`said` holds each stream's released symbols, to which later calls only add. `follow` gives the rest."""
-        self._vocabulary, self._streams, self._said, self._heard_until = vocabulary, streams, said, notes[2]
-        (self._ends, self._stable), self._sizes = notes[:2].tolist(), streams["symbol_count"].tolist()
+        """`released` holds each stream's fixed symbols, which only grow. `update_partials` gives the rest."""
+        self._word_table, self._streams, self._released, self._speech_end = word_table, streams, released, summary[2]
+        (self._ends, self._stable), self._sizes = summary[:2].tolist(), streams["num_symbols"].tolist()
         self._begins, self._failed = [0, *self._ends[:-1]], (streams["status"] != READY).tolist()
-        self._tails = array.array("i", tails[: notes[0].max(initial=0)].tobytes())
+        self._tails = array.array("i", tails[: summary[0].max(initial=0)].tobytes())
 
     def __len__(self) -> int:
-        return len(self._said)
+        return len(self._released)
 
     @overload
     def __getitem__(self, index: int) -> Partial: ...
@@ -98,9 +98,9 @@ class Partials(Sequence[Partial]):
         if isinstance(index, slice):
             return [self[i] for i in range(len(self))[index]]
         if self._failed[index]:
-            return Partial(self._vocabulary, self._tails[:0], 0, True)
-        symbols = self._said[index][: self._sizes[index]] + self._tails[self._begins[index] : self._ends[index]]
-        return Partial(self._vocabulary, symbols, self._stable[index], False)
+            return Partial(self._word_table, self._tails[:0], 0, True)
+        symbols = self._released[index][: self._sizes[index]] + self._tails[self._begins[index] : self._ends[index]]
+        return Partial(self._word_table, symbols, self._stable[index], False)
 
     def __iter__(self) -> Iterator[Partial]:
         return map(self.__getitem__, range(len(self)))
@@ -110,20 +110,18 @@ class Partials(Sequence[Partial]):
 
     def endpoints(self, frame_seconds: float, rules: Sequence[EndpointRule] = KALDI_RULES) -> list[bool]:
         """Whether each stream's utterance is over, by any of the rules. The blank and the separator are silence."""
-        if self._vocabulary.alphabet.blank is None:
+        if self._word_table.alphabet.blank is None:
             raise ValueError("endpoints need a graph that knows its blank: give blank= when making it")
         if checks.as_float("frame_seconds", frame_seconds) == 0:
             raise ValueError("frame_seconds is 0, but must be the length of a frame")
-        streams, heard_until = self._streams, self._heard_until
+        streams, speech_end = self._streams, self._speech_end
         # Half a frame keeps 25 × 0.02 from falling short of 0.5.
         length, silence = (
-            (frames + 0.5) * frame_seconds for frames in (streams["frame"], streams["frame"] - heard_until)
+            (frames + 0.5) * frame_seconds for frames in (streams["frame"], streams["frame"] - speech_end)
         )
         is_over = streams["status"] != READY
         for rule in rules:
-            is_near = streams["lowest_final"] - streams["lowest"] <= rule.final_cost
-            is_over |= (
-                is_near & (silence >= rule.silence) & (length >= rule.length) & (heard_until >= rule.needs_speech)
-            )
+            is_near = streams["best_final_cost"] - streams["best_cost"] <= rule.final_cost
+            is_over |= is_near & (silence >= rule.silence) & (length >= rule.length) & (speech_end >= rule.needs_speech)
         found: list[bool] = is_over.tolist()
         return found

@@ -9,19 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pathsum import kernels
-from pathsum.wfst.arcs import Array
-from pathsum.wfst.word_table import WordTable
-
-
-class Paths(NamedTuple):
-    """Several paths, joined."""
-
-    steps: Array
-    """Rows of label, word and first frame."""
-    counts: Array
-
-    def owners(self) -> Array:
-        return np.repeat(np.arange(len(self.counts)), self.counts)
+from pathsum.kernels.wfst.layout import Paths
+from pathsum.wfst.fst import Array
+from pathsum.wfst.labels import WordTable
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,7 +20,7 @@ class Sentence:
 
     words: tuple[int, ...]
     spellings: tuple[str, ...]
-    """Each word's name. An unknown word has the spelling that was heard, and a graph without names gives ids."""
+    """Each word's name. An unknown word has the spelling that was decoded, and a graph without names gives ids."""
     spans: tuple[tuple[int, int], ...] | None
     """Each word's first frame, and the frame after its last. None if the graph does not tell them."""
     labels: tuple[int, ...] = dataclasses.field(repr=False)
@@ -45,15 +35,15 @@ class Sentence:
         return " ".join(self.spellings)
 
 
-class Reading(NamedTuple):
+class PathWords(NamedTuple):
     words: tuple[int, ...]
     spellings: tuple[str, ...]
     spans: tuple[tuple[int, int], ...]
     labels: tuple[int, ...]
 
-    def for_users(self, vocabulary: WordTable) -> tuple[tuple[int, ...], tuple[str, ...], Any, tuple[int, ...]]:
+    def for_users(self, word_table: WordTable) -> tuple[tuple[int, ...], tuple[str, ...], Any, tuple[int, ...]]:
         """Spans that only run from one output label to the next can compare paths, but are not the words' times."""
-        return self if vocabulary.has_spans else (self.words, self.spellings, None, self.labels)
+        return self if word_table.has_spans else (self.words, self.spellings, None, self.labels)
 
 
 def _cut(values: Iterable[Any], counts: Array) -> list[tuple[Any, ...]]:
@@ -67,15 +57,15 @@ def _cut_labels(labels: Array, counts: Array) -> list[tuple[int, ...]]:
     return [struct.unpack_from(f"={count}i", data, at) for count, at in zip(counts.tolist(), offsets, strict=True)]
 
 
-def read(paths: Paths, frames: Array, vocabulary: WordTable) -> list[Reading]:
+def read(paths: Paths, frames: Array, word_table: WordTable) -> list[PathWords]:
     """`frames` is where each path ends. An empty path has no words and no labels."""
-    alphabet, names, _ = vocabulary
+    alphabet, names, _ = word_table
     frames, counts = frames * (paths.counts > 0), np.empty(len(frames), np.int64)
     labels, spelled = np.empty(frames.sum(), np.int32), np.empty(len(paths.steps), np.int32)
     words = np.empty((4, np.count_nonzero(paths.steps[:, 1])), np.int64)
     scratch = np.empty((5, paths.counts.max(initial=0) + 2), np.int64)
-    meanings = (alphabet.roles, alphabet.columns, alphabet.labels)
-    kernels.on_host("wfst.cpu_paths").read_paths(*paths, frames, *meanings, labels, words, counts, spelled, scratch)
+    outputs = labels, words, counts, spelled
+    kernels.on_host("wfst.cpu_paths").read_paths(paths, frames, alphabet.tables, outputs, scratch)
     ids, starts, ends = words[:3].tolist()
     spellings = list(map(str if names is None else names.__getitem__, ids))
     if (pieces := alphabet.pieces) is not None:
@@ -85,5 +75,5 @@ def read(paths: Paths, frames: Array, vocabulary: WordTable) -> list[Reading]:
             spellings[word] = text or spellings[word]
     spans = zip(starts, ends, strict=True)
     return list(
-        map(Reading, *(_cut(values, counts) for values in (ids, spellings, spans)), _cut_labels(labels, frames))
+        map(PathWords, *(_cut(values, counts) for values in (ids, spellings, spans)), _cut_labels(labels, frames))
     )

@@ -4,23 +4,21 @@ A stream owns its record and its logs, and kernels reach them by address. So a s
 almost no Python on each, and a stream that is dropped needs no one told.
 """
 
+# The functions below are Stream's methods for a batch.
+# ruff: noqa: SLF001
+
 import array
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 from torch import Tensor
 
 from pathsum import kernels
-from pathsum.kernels.wfst.layout import READY, STREAM
-from pathsum.wfst.arcs import Array
+from pathsum.kernels.wfst.layout import READY, STREAM, Paths
+from pathsum.wfst.fst import Array
 from pathsum.wfst.hypothesis import Hypothesis, check_width, hypotheses
 from pathsum.wfst.partials import Partial, Partials
-from pathsum.wfst.paths import Paths
-from pathsum.wfst.search import Searches, Store
-
-if TYPE_CHECKING:
-    from pathsum.wfst.decoder import Decoder
+from pathsum.wfst.search import Buffers, Context, SearchBatch
 
 MAX_FRAMES = 10**9
 _FIRST_STEPS = 512
@@ -32,23 +30,23 @@ class Stream:
     Its memory is freed when it is finished, closed or dropped.
     """
 
-    __slots__ = ("__weakref__", "_address", "_decoder", "_fate", "_log", "_record", "_store", "_symbols")
+    __slots__ = ("__weakref__", "_address", "_buffers", "_context", "_end_reason", "_record", "_steps", "_symbols")
 
-    def __init__(self, decoder: "Decoder", started: Searches) -> None:
-        self._decoder, self._record, self._fate = decoder, started.streams, ""
+    def __init__(self, started: SearchBatch) -> None:
+        self._context, self._record, self._end_reason = started.context, started.streams, ""
         self._address = self._record.ctypes.data
-        self._store: Store | None = started.stores[0]
-        self._log, self._symbols = array.array("i"), array.array("i")
+        self._buffers: Buffers | None = started.stream_buffers[0]
+        self._steps, self._symbols = array.array("i"), array.array("i")
         """The steps that have left the device, and their symbols."""
         self._reserve(self._record[0], _FIRST_STEPS // 2, _FIRST_STEPS // 4)
 
     def partial(self) -> Partial:
         """The words so far. `Decoder.advance` returns the same for many streams at once."""
-        return advance(self._decoder, [self], *self._decoder._no_frames(1))[0]
+        return advance(self._context, [self], *self._context.no_frames(1))[0]
 
     def finish(self) -> Hypothesis:
         """End the stream. The result is that of `Decoder.decode` on all its frames."""
-        return finish(self._decoder, [self])[0]
+        return finish(self._context, [self])[0]
 
     def close(self) -> None:
         """End the stream without a result. It may have ended already."""
@@ -59,14 +57,14 @@ class Stream:
 
     def _reserve(self, record: Array, steps: int, symbols: int) -> None:
         """Make room for twice so many."""
-        for log, size in [(self._log, 6 * steps), (self._symbols, 2 * symbols)]:
-            log.frombytes(bytes(4 * max(size - len(log), 0)))
-        record["log"], record["log_room"] = self._log.buffer_info()[0], len(self._log) // 3
-        record["symbols"], record["symbol_room"] = self._symbols.buffer_info()
+        for table, size in [(self._steps, 6 * steps), (self._symbols, 2 * symbols)]:
+            table.frombytes(bytes(4 * max(size - len(table), 0)))
+        record["steps"], record["step_capacity"] = self._steps.buffer_info()[0], len(self._steps) // 3
+        record["symbols"], record["symbol_capacity"] = self._symbols.buffer_info()
 
-    def _end(self, fate: str) -> None:
-        self._fate, self._store = self._fate or fate, None
-        self._log, self._symbols = array.array("i"), array.array("i")
+    def _end(self, reason: str) -> None:
+        self._end_reason, self._buffers = self._end_reason or reason, None
+        self._steps, self._symbols = array.array("i"), array.array("i")
 
 
 def _move_records(records: Array, addresses: Array, *, outward: bool) -> None:
@@ -74,57 +72,62 @@ def _move_records(records: Array, addresses: Array, *, outward: bool) -> None:
     kernels.on_host("wfst.cpu_paths").move_records(rows, addresses, outward)
 
 
-def _gathered(decoder: "Decoder", streams: Sequence[Stream]) -> tuple[Searches, Array]:
+def _gather(context: Context, streams: Sequence[Stream]) -> tuple[SearchBatch, Array]:
     """With their records' addresses."""
-    stores = [s._store for s in streams if type(s) is Stream and s._decoder is decoder and s._store is not None]
-    for index, stream in enumerate(streams) if len(stores) < len(streams) else ():
+    stream_buffers = [
+        s._buffers for s in streams if type(s) is Stream and s._context is context and s._buffers is not None
+    ]
+    for index, stream in enumerate(streams) if len(stream_buffers) < len(streams) else ():
         if type(stream) is not Stream:
             raise TypeError(f"streams[{index}] must be a Stream, not {type(stream).__name__}")
-        if stream._decoder is not decoder or stream._fate:
+        if stream._context is not context or stream._end_reason:
             raise ValueError(f"stream {index} {stream._fate or 'belongs to another decoder'}: open a new one")
     addresses, records = np.array([stream._address for stream in streams], np.int64), np.empty(len(streams), STREAM)
     if not np.diff(np.sort(addresses)).all():
         raise ValueError("streams holds one stream twice")
     _move_records(records, addresses, outward=False)
-    return Searches(decoder._graph._tables, records, stores), addresses
+    return SearchBatch(context, records, stream_buffers), addresses
 
 
-def advance(decoder: "Decoder", streams: Sequence[Stream], scores: Tensor, lengths: Array) -> Partials:
-    searches, addresses = _gathered(decoder, streams)
-    records, alphabet = searches.streams, decoder._graph._alphabet
+def advance(context: Context, streams: Sequence[Stream], scores: Tensor, lengths: Array) -> Partials:
+    search_batch, addresses = _gather(context, streams)
+    records, word_table = search_batch.streams, context.graph.word_table
     for index in np.flatnonzero(records["frame"] + lengths > MAX_FRAMES).tolist():
         raise ValueError(f"stream {index} would have more than {MAX_FRAMES:,} frames: finish it, and open a new one")
     try:
-        best, released = searches.advance(scores, lengths, decoder._habits, finish=False)
-        steps, symbols = records["logged"] + released, records["symbol_count"] + 2 * released
-        for index in np.flatnonzero((steps > records["log_room"]) | (symbols > records["symbol_room"])).tolist():
+        best, released = search_batch.advance(scores, lengths, finish=False)
+        steps, symbols = records["num_steps"] + released, records["num_symbols"] + 2 * released
+        for index in np.flatnonzero(
+            (steps > records["step_capacity"]) | (symbols > records["symbol_capacity"])
+        ).tolist():
             streams[index]._reserve(records[index], steps[index], symbols[index])
-        tails, notes = np.empty(2 * len(best.steps), np.int32), np.empty((3, len(streams)), np.int64)
-        kernels.on_host("wfst.cpu_paths").follow(
-            records, *best, released, alphabet.roles, alphabet.columns, tails, notes
+        tails, summary = np.empty(2 * len(best.steps), np.int32), np.empty((3, len(streams)), np.int64)
+        kernels.on_host("wfst.cpu_paths").update_partials(
+            records, best, released, word_table.alphabet.tables, tails, summary
         )
         _move_records(records, addresses, outward=True)
     except BaseException:  # The device may have moved on from what the records say.
         for stream in streams:
             stream._end("was in a call that did not complete")
         raise
-    return Partials(decoder._graph._vocabulary, records, [stream._symbols for stream in streams], tails, notes)
+    return Partials(word_table, records, [stream._symbols for stream in streams], tails, summary)
 
 
-def finish(decoder: "Decoder", streams: Sequence[Stream]) -> list[Hypothesis]:
-    searches, _ = _gathered(decoder, streams)
-    check_width(searches.streams)
+def finish(context: Context, streams: Sequence[Stream]) -> list[Hypothesis]:
+    search_batch, _ = _gather(context, streams)
+    check_width(search_batch.streams)
     if not streams:
         return []
     try:
-        tails, _ = searches.advance(*decoder._no_frames(len(streams)), decoder._habits, finish=True)
-        logged = searches.streams["logged"] * (searches.streams["status"] == READY)
-        logs = (
-            np.frombuffer(s._log, np.int32, 3 * count).reshape(-1, 3) for s, count in zip(streams, logged, strict=True)
+        tails, _ = search_batch.advance(*context.no_frames(len(streams)), finish=True)
+        num_steps = search_batch.streams["num_steps"] * (search_batch.streams["status"] == READY)
+        histories = (
+            np.frombuffer(s._steps, np.int32, 3 * count).reshape(-1, 3)
+            for s, count in zip(streams, num_steps, strict=True)
         )
-        parts = zip(logs, np.split(tails.steps, np.cumsum(tails.counts)[:-1]), strict=True)
-        best = Paths(np.concatenate([part for pair in parts for part in pair]), logged + tails.counts)
+        parts = zip(histories, np.split(tails.steps, np.cumsum(tails.counts)[:-1]), strict=True)
+        best = Paths(np.concatenate([part for pair in parts for part in pair]), num_steps + tails.counts)
     finally:
         for stream in streams:
             stream._end("has finished")
-    return hypotheses(decoder._graph, searches, best, decoder._lattice_beam)
+    return hypotheses(search_batch, best)

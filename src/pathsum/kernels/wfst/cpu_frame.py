@@ -1,4 +1,4 @@
-"""The steps of one frame of a WFST search. `kernels/searches.py` has the terms."""
+"""The steps of one frame of a WFST search. `layout.py` has the terms."""
 
 from typing import Any, NamedTuple
 
@@ -7,16 +7,16 @@ import numpy as np
 from pathsum.kernels.common.cpu.launch import Array, step
 from pathsum.kernels.common.cpu.memory import prefetch, rows_at
 from pathsum.kernels.wfst.layout import (
-    BEAM_SLACK,
+    BEAM_DELTA,
     BINS,
-    DESTINATION,
     HASH,
-    LABEL,
+    ILABEL,
     LOSER,
+    NEXTSTATE,
+    OLABEL,
     RANK_BASE,
     RANK_ZERO,
     WEIGHT,
-    WORD,
 )
 
 INF = np.float32(np.inf)
@@ -57,7 +57,7 @@ def as_bits(value: Any) -> Any:
 
 @step
 def weight_of(arcs: Array, arc: Any, penalty: Any, boosts: Array) -> Any:
-    word = arcs[arc, WORD]
+    word = arcs[arc, OLABEL]
     extra = penalty if word != 0 else np.float32(0)
     if len(boosts) and word != 0:
         place, span = 0, len(boosts)
@@ -80,23 +80,25 @@ def sum_upward(cost: Any, weight: Any) -> Any:
 
 
 @step
-def _offer(work: Any, made: int, cost: Any, score: Any, arcs: Array, arc: Any, source: int) -> None:
-    at = u(made)
-    work.costs[at], work.states[at], work.arcs[at], work.sources[at] = cost, arcs[arc, DESTINATION], arc, source
+def _offer(work: Any, candidates: int, cost: Any, score: Any, arcs: Array, arc: Any, source: int) -> None:
+    at = u(candidates)
+    work.costs[at], work.states[at], work.arcs[at], work.sources[at] = cost, arcs[arc, NEXTSTATE], arc, source
     work.scores[at] = score
 
 
 @step
-def read_scores(
-    work: Any, stream: Any, tokens: int, arcs: Array, columns: Array, scores: Array, only: int
+def process_emitting(
+    work: Any, stream: Any, tokens: int, arcs: Array, columns: Array, scores: Array, only_column: int
 ) -> tuple[int, Any]:
-    """Follow the tokens' arcs, or those that read the column `only`. Returns the candidates made, and the best cost.
+    """Follow the tokens' arcs, or those that read `only_column`. Returns the candidates made, and the best cost.
 
-    The best cost is −inf after a score of NaN or +inf. More candidates than the scratch has room for are not stored.
+    The best cost is −inf after a score of NaN or +inf. More candidates than the scratch can hold are not stored.
     """
-    scale, penalty, width = np.float32(stream.scale), np.float32(stream.penalty), np.float32(stream.width)
-    made, best, limit, room = 0, INF, np.finfo(np.float32).max, len(work.costs) - 1
-    boosts = rows_at(stream.boosts, stream.boost_count, 2)
+    scale = np.float32(stream.acoustic_scale)
+    penalty = np.float32(stream.word_penalty)
+    adaptive_beam = np.float32(stream.adaptive_beam)
+    candidates, best, cutoff, capacity = 0, INF, np.finfo(np.float32).max, len(work.costs) - 1
+    boosts = rows_at(stream.boosts, stream.num_boosts, 2)
     for token in range(tokens):
         ahead = 4 * np.int64(work.token_arcs[u(min(token + AHEAD, tokens - 1))])
         prefetch(arcs, ahead)
@@ -104,38 +106,38 @@ def read_scores(
         before = work.token_costs[u(token)]
         for index in range(work.token_arcs[u(token)], work.token_ends[u(token)]):
             arc = u(index)
-            column = columns[u(arcs[arc, LABEL])]
-            if only >= 0 and column != only:
+            column = columns[u(arcs[arc, ILABEL])]
+            if only_column >= 0 and column != only_column:
                 continue
             score = scores[u(column)]
             cost = (before + weight_of(arcs, arc, penalty, boosts)) - scale * score
             if not cost >= best:
                 if not cost > -INF:
                     return 0, -INF
-                best, limit = cost, min(cost + width, limit)
-            _offer(work, min(made, room), cost, score, arcs, arc, token)
-            made += cost <= limit
-    return made, best
+                best, cutoff = cost, min(cost + adaptive_beam, cutoff)
+            _offer(work, min(candidates, capacity), cost, score, arcs, arc, token)
+            candidates += cost <= cutoff
+    return candidates, best
 
 
 @step
-def enter(work: Any, arcs: Array) -> tuple[int, Any]:
+def initialize(work: Any, arcs: Array) -> tuple[int, Any]:
     """Frame −1: the one candidate is the start state."""
     _offer(work, 0, np.float32(0), np.float32(0), arcs, len(arcs) - 1, 0)
     return 1, np.float32(0)
 
 
 @step
-def merge(work: Any, bounds: Array, begin: int, made: int, limit: Any, bits: int) -> None:
+def recombine(work: Any, arc_offsets: Array, begin: int, candidates: int, cutoff: Any, bits: int) -> None:
     """Leave each state's winner in the hash table, and mark the other candidates."""
     mask = (1 << bits) - 1
-    for index in range(begin, made):
+    for index in range(begin, candidates):
         i = u(index)
         cost, state = work.costs[i], work.states[i]
         work.ranks[i], work.slots[i] = LOSER, -1
-        if cost > limit:
+        if cost > cutoff:
             continue
-        prefetch(bounds, 2 * np.int64(state))
+        prefetch(arc_offsets, 2 * np.int64(state))
         slot = (np.int64(state) * HASH & 0xFFFFFFFF) >> (32 - bits)
         holder = work.table[u(slot)]
         while holder >= 0 and work.states[u(holder)] != state:
@@ -150,28 +152,28 @@ def merge(work: Any, bounds: Array, begin: int, made: int, limit: Any, bits: int
 
 
 @step
-def follow_epsilons(
-    work: Any, stream: Any, bounds: Array, arcs: Array, begin: int, end: int, limit: Any, best: Any
+def process_nonemitting(
+    work: Any, stream: Any, arc_offsets: Array, arcs: Array, begin: int, end: int, cutoff: Any, best: Any
 ) -> tuple[int, Any]:
     """One round: follow the epsilons that leave the winners among some candidates."""
-    made, room, penalty, leaving = end, len(work.costs) - 1, np.float32(stream.penalty), 0
-    boosts = rows_at(stream.boosts, stream.boost_count, 2)
+    candidates, capacity, penalty, leaving = end, len(work.costs) - 1, np.float32(stream.word_penalty), 0
+    boosts = rows_at(stream.boosts, stream.num_boosts, 2)
     # The tokens' arcs have been read, so their buffer can list these winners while their epsilons are fetched.
     for i in range(begin, end):
         if work.ranks[u(i)] != LOSER:
             state = 2 * np.int64(work.states[u(i)])
-            prefetch(arcs, 4 * np.int64(bounds[u(state + 1)]))
+            prefetch(arcs, 4 * np.int64(arc_offsets[u(state + 1)]))
             work.token_arcs[u(leaving)] = i
-            leaving += bounds[u(state + 1)] < bounds[u(state + 2)]
+            leaving += arc_offsets[u(state + 1)] < arc_offsets[u(state + 2)]
     for place in range(leaving):
         source = work.token_arcs[u(place)]
         state = 2 * np.int64(work.states[u(source)])
-        for arc in range(bounds[u(state + 1)], bounds[u(state + 2)]):
+        for arc in range(arc_offsets[u(state + 1)], arc_offsets[u(state + 2)]):
             cost = sum_upward(work.costs[u(source)], weight_of(arcs, u(arc), penalty, boosts))
             best = min(best, cost)
-            _offer(work, min(made, room), cost, np.float32(0), arcs, u(arc), source)
-            made += cost <= limit
-    return made, best
+            _offer(work, min(candidates, capacity), cost, np.float32(0), arcs, u(arc), source)
+            candidates += cost <= cutoff
+    return candidates, best
 
 
 @step
@@ -180,90 +182,90 @@ def rank_of(excess: Any) -> Any:
 
 
 @step
-def _threshold(work: Any, made: int, worst: int, least: int, most: int) -> int:
-    """A key with from `least` to `most` winners below it. A key is a rank, then a place; ties are cut exactly."""
+def _threshold(work: Any, candidates: int, worst: int, at_least: int, at_most: int) -> int:
+    """A key with from `at_least` to `at_most` winners below it. A key is a rank, then a place; ties are cut exactly."""
     shift, low, below = 32, 0, 0
     while worst >> (shift - 32) >= BINS:
         shift += 1
-    while below < least:
+    while below < at_least:
         for i in range(BINS):
             work.bins[i] = 0
-        for i in range(made):
+        for i in range(candidates):
             above = (np.int64(work.ranks[u(i)]) << 32 | i) - low
             work.bins[min(np.uint64(above >> shift), np.uint64(BINS - 1))] += 1
         fitting = 0
-        while fitting < BINS - 1 and below + work.bins[fitting] <= most:
+        while fitting < BINS - 1 and below + work.bins[fitting] <= at_most:
             below, fitting = below + work.bins[fitting], fitting + 1
         low += fitting << shift
-        if below < least and shift == 32:
-            least = most
+        if below < at_least and shift == 32:
+            at_least = at_most
         shift = max(shift - 8, 32) if shift > 32 else shift - 8
     return low
 
 
 @step
-def prune(work: Any, stream: Any, made: int, best: Any) -> tuple[int, int, Any]:
-    """Rank the winners. Returns how many there are, the key below which they survive, and the next width."""
+def prune(work: Any, stream: Any, candidates: int, best: Any) -> tuple[int, int, Any]:
+    """Rank the winners. Returns how many there are, the key below which they survive, and the next adaptive beam."""
     edge, winners, within, worst = rank_of(stream.beam), 0, 0, 0
-    for i in range(made):
+    for i in range(candidates):
         has_won = work.ranks[u(i)] != LOSER
         rank = rank_of(work.costs[u(i)] - best)
         work.ranks[u(i)] = rank if has_won else LOSER
         winners, within, worst = winners + has_won, within + (has_won & (rank <= edge)), max(worst, rank * has_won)
     if within > stream.max_active:
-        least, most = stream.max_active - stream.max_active // 16, stream.max_active
+        at_least, at_most = stream.max_active - stream.max_active // 16, stream.max_active
     elif within < stream.min_active:
-        least, most = stream.min_active, min(stream.min_active + stream.min_active // 4, stream.max_active)
+        at_least, at_most = stream.min_active, min(stream.min_active + stream.min_active // 4, stream.max_active)
     else:
         return winners, int(np.int64(edge) + 1 << 32), np.float32(stream.beam)
-    if winners <= most:
+    if winners <= at_most:
         return winners, LOSER << 32, INF
-    threshold = _threshold(work, made, worst, least, most)
-    return winners, threshold, as_float((threshold >> 32) + RANK_ZERO) - np.float32(RANK_BASE - BEAM_SLACK)
+    threshold = _threshold(work, candidates, worst, at_least, at_most)
+    return winners, threshold, as_float((threshold >> 32) + RANK_ZERO) - np.float32(RANK_BASE - BEAM_DELTA)
 
 
 @step
-def place_token(work: Any, bounds: Array, token: int, state: Any, cost: Any) -> None:
+def place_token(work: Any, arc_offsets: Array, token: int, state: Any, cost: Any) -> None:
     at = u(token)
     work.token_states[at], work.token_costs[at] = state, cost
-    work.token_arcs[at] = bounds[u(2 * np.int64(state))] if state >= 0 else 0
-    work.token_ends[at] = bounds[u(2 * np.int64(state) + 1)] if state >= 0 else 0
+    work.token_arcs[at] = arc_offsets[u(2 * np.int64(state))] if state >= 0 else 0
+    work.token_ends[at] = arc_offsets[u(2 * np.int64(state) + 1)] if state >= 0 else 0
 
 
 @step
-def keep(
-    work: Any, stream: Any, history: Array, bounds: Array, arcs: Array,
-    read: int, made: int, threshold: int, best: Any, side: int,
+def write_tokens(
+    work: Any, stream: Any, history: Array, arc_offsets: Array, arcs: Array,
+    emitting: int, candidates: int, threshold: int, best: Any, side: int,
 ) -> int:  # fmt: skip
-    """Make the next tokens and their nodes; the first `read` candidates read a score. Returns how many tokens.
+    """Make the next tokens and their nodes; the first `emitting` candidates read a score. Returns how many tokens.
 
     Each candidate's rank becomes its token, or −1.
     """
     old_nodes, new_nodes = work.token_nodes[side], work.token_nodes[1 - side]
-    tokens, nodes, kept, followed, frame = 0, stream.nodes, 0, 0, stream.frame
-    for index in range(made):
+    tokens, nodes, kept, total_arcs, frame = 0, stream.num_nodes, 0, 0, stream.frame
+    for index in range(candidates):
         i = u(index)
         rank, state = work.ranks[i], work.states[i]
         work.ranks[i] = -1
         if rank == LOSER:
             continue
         survives = (np.int64(rank) << 32 | index) < threshold
-        if not survives and bounds[u(2 * np.int64(state) + 1)] == bounds[u(2 * np.int64(state) + 2)]:
+        if not survives and arc_offsets[u(2 * np.int64(state) + 1)] == arc_offsets[u(2 * np.int64(state) + 2)]:
             continue
-        arc, node = work.arcs[i], old_nodes[u(work.sources[i])] if index < read else np.int32(-1)
-        if node < 0 or history[u(node), 1] != arc or arcs[u(arc), WORD] != 0:
+        arc, node = work.arcs[i], old_nodes[u(work.sources[i])] if index < emitting else np.int32(-1)
+        if node < 0 or history[u(node), 1] != arc or arcs[u(arc), OLABEL] != 0:
             history[u(nodes), 0], history[u(nodes), 1] = node, arc
-            history[u(nodes), 2] = max(frame + (index >= read), 0)
+            history[u(nodes), 2] = max(frame + (index >= emitting), 0)
             node, nodes = np.int32(nodes), nodes + 1
-        place_token(work, bounds, tokens, state if survives else ~state, work.costs[i] - best)
+        place_token(work, arc_offsets, tokens, state if survives else ~state, work.costs[i] - best)
         new_nodes[u(tokens)], work.ranks[i] = node, tokens
-        kept, followed = kept + int(survives), followed + work.token_ends[u(tokens)] - work.token_arcs[u(tokens)]
+        kept, total_arcs = kept + int(survives), total_arcs + work.token_ends[u(tokens)] - work.token_arcs[u(tokens)]
         tokens += 1
-    for index in range(read, made):
+    for index in range(emitting, candidates):
         token = work.ranks[u(index)]
         if token >= 0:
             source = work.table[u(work.slots[u(work.sources[u(index)])])]
             history[u(new_nodes[u(token)]), 0] = new_nodes[u(work.ranks[u(source)])]
-    stream.nodes, stream.most_kept = nodes, max(stream.most_kept, kept)
-    stream.kept, stream.followed = stream.kept + kept, stream.followed + followed
+    stream.num_nodes, stream.peak_tokens = nodes, max(stream.peak_tokens, kept)
+    stream.total_tokens, stream.total_arcs = stream.total_tokens + kept, stream.total_arcs + total_arcs
     return tokens

@@ -9,7 +9,7 @@ import numpy as np
 
 from pathsum.kernels.common.cpu.launch import Array, kernel, step
 from pathsum.kernels.common.cpu.memory import rows_at
-from pathsum.kernels.wfst.layout import BEGINS_WORD, ENDS_WORD, SILENT, SPELLS
+from pathsum.kernels.wfst.layout import BEGINS_WORD, ENDS_WORD, SILENT, SPELLS, Paths
 
 
 @kernel
@@ -43,7 +43,7 @@ def _times(path: Array, frames: int, public: Array, labels: Array, starts: Array
 
 
 @step
-def _segments(path: Array, roles: Array, columns: Array, starts: Array, ends: Array, openers: Array) -> int:
+def _segments(path: Array, roles: Array, columns: Array, starts: Array, ends: Array, word_starts: Array) -> int:
     """Find the steps that begin a word by their roles. A token that only lasts longer begins none."""
     count, last, is_apart = 0, 0, True
     for i in range(len(path)):
@@ -52,44 +52,44 @@ def _segments(path: Array, roles: Array, columns: Array, starts: Array, ends: Ar
         if role & SILENT == 0:
             is_new = columns[path[i, 0]] != columns[path[last, 0]] or starts[i] != ends[last]
             if is_apart or (is_new and role & BEGINS_WORD):
-                openers[count], count = i, count + 1
+                word_starts[count], count = i, count + 1
             last, is_apart = i, False
     return count
 
 
 @kernel
 def read_paths(
-    steps: Array, counts: Array, frames: Array, roles: Array, columns: Array, public: Array,
-    labels: Array, words: Array, word_counts: Array, spelled: Array, scratch: Array,
-) -> None:  # fmt: skip
+    paths: Paths, frames: Array, tables: tuple[Array, ...], outputs: tuple[Array, ...], scratch: Array
+) -> None:
     """Fill in each frame's label, and for each word its id, its span, and where its columns in `spelled` end.
 
     A determinised graph puts a word's label anywhere inside it. So where a path has as many segments as words, they
-    pair up in order. Otherwise a word takes the segment that its label is in, and words that share one part it at
+    pair up in order. Otherwise a word takes the segment that its label is in, and words that share one split it at
     their labels. A word without a token sits where its label is.
     """
-    starts, ends, openers, places, owned = scratch[0], scratch[1], scratch[2], scratch[3], scratch[4]
+    (steps, counts), (columns, roles, public), (labels, words, word_counts, spelled) = paths, tables, outputs
+    starts, ends, word_starts, places, owned = scratch[0], scratch[1], scratch[2], scratch[3], scratch[4]
     step_at = frame_at = word_at = spelled_at = 0
     for b in range(len(counts)):
         path = steps[step_at : step_at + counts[b]]
         _times(path, frames[b], public, labels[frame_at:], starts, ends)
-        segments, count, segment = _segments(path, roles, columns, starts, ends, openers), 0, 0
-        openers[segments] = openers[segments + 1] = len(path)
+        segments, count, segment = _segments(path, roles, columns, starts, ends, word_starts), 0, 0
+        word_starts[segments] = word_starts[segments + 1] = len(path)
         for i in range(len(path)):
-            segment += openers[segment + 1] == i
+            segment += word_starts[segment + 1] == i
             places[count], owned[count] = i, segment
             count += path[i, 1] != 0
         for k in range(count):
             segment = k if count == segments else owned[k]
-            first, last = openers[segment], openers[segment + 1]
+            first, last = word_starts[segment], word_starts[segment + 1]
             if count != segments and k > 0 and owned[k - 1] == owned[k]:
                 first = places[k]
             if count != segments and k + 1 < count and owned[k + 1] == owned[k]:
                 last = places[k + 1]
-            start, end, is_heard = starts[places[k]], starts[places[k]], False
+            start, end, has_token = starts[places[k]], starts[places[k]], False
             for i in range(first, last):
                 if roles[path[i, 0]] & SILENT == 0:
-                    start, end, is_heard = start if is_heard else starts[i], ends[i], True
+                    start, end, has_token = start if has_token else starts[i], ends[i], True
                 if roles[path[i, 0]] & SPELLS:
                     spelled[spelled_at], spelled_at = columns[path[i, 0]], spelled_at + 1
             words[0, word_at], words[1, word_at], words[2, word_at] = path[places[k], 1], start, end
@@ -98,45 +98,44 @@ def read_paths(
 
 
 @kernel
-def follow(
-    streams: Array,
-    steps: Array,
-    counts: Array,
-    released: Array,
-    roles: Array,
-    columns: Array,
-    tails: Array,
-    notes: Array,
+def update_partials(
+    streams: Array, paths: Paths, released: Array, tables: tuple[Array, ...], tails: Array, summary: Array
 ) -> None:
-    """Log the released steps of live streams, and put the other steps' symbols in `tails`.
+    """Store the released steps of live streams, and put the other steps' symbols in `tails`.
 
-    `notes` gets three rows: where each tail ends, the stable words, and the frame after the last that is not silent.
-    The first step that is not released is settled too, but may yet last longer.
+    `summary` gets three rows: where each tail ends, the stable words, and the frame after the last that is not silent.
+    The first step that is not released is fixed too, but may yet last longer.
     """
+    (steps, counts), (columns, roles, _) = paths, tables
     at = tail = 0
     for b in range(len(streams)):
         stream = streams[b]
-        log, symbols = rows_at(stream.log, stream.log_room, 3), rows_at(stream.symbols, 1, stream.symbol_room)[0]
-        said, is_spelling, heard_until, stable = stream.said, stream.is_spelling, stream.heard_until, 0
+        log = rows_at(stream.steps, stream.step_capacity, 3)
+        symbols = rows_at(stream.symbols, 1, stream.symbol_capacity)[0]
+        num_words, is_spelling, speech_end, stable = stream.num_words, stream.is_spelling, stream.speech_end, 0
         for i in range(counts[b]):
             label, word, role = steps[at + i, 0], steps[at + i, 1], roles[steps[at + i, 0]]
-            if label and heard_until < 0:
-                heard_until = steps[at + i, 2]
+            if label and speech_end < 0:
+                speech_end = steps[at + i, 2]
             if role & SILENT == 0:
-                heard_until = -1
+                speech_end = -1
             if role & (SPELLS | BEGINS_WORD | ENDS_WORD):
                 is_spelling = np.int64(role & SPELLS != 0)
-            said += word != 0
-            target, count = (symbols, stream.symbol_count) if i < released[b] else (tails, tail)
+            num_words += word != 0
+            target, count = (symbols, stream.num_symbols) if i < released[b] else (tails, tail)
             if word:
                 target[count], count = word, count + 1
             if role & SPELLS:
                 target[count], count = -1 - columns[label], count + 1
             if i < released[b]:
-                log[stream.logged, 0], log[stream.logged, 1], log[stream.logged, 2] = label, word, steps[at + i, 2]
-                stream.logged, stream.symbol_count = stream.logged + 1, count
-                stream.said, stream.is_spelling, stream.heard_until = said, is_spelling, heard_until
+                log[stream.num_steps, 0], log[stream.num_steps, 1], log[stream.num_steps, 2] = (
+                    label,
+                    word,
+                    steps[at + i, 2],
+                )
+                stream.num_steps, stream.num_symbols = stream.num_steps + 1, count
+                stream.num_words, stream.is_spelling, stream.speech_end = num_words, is_spelling, speech_end
             else:
-                tail, stable = count, said - is_spelling if i == released[b] else stable
-        notes[0, b], notes[1, b], notes[2, b] = tail, stable, stream.frame if heard_until < 0 else heard_until
+                tail, stable = count, num_words - is_spelling if i == released[b] else stable
+        summary[0, b], summary[1, b], summary[2, b] = tail, stable, stream.frame if speech_end < 0 else speech_end
         at += counts[b]

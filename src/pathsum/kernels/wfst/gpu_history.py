@@ -6,31 +6,31 @@ import triton.language as tl
 from pathsum.kernels.common.gpu.launch import Kernel
 from pathsum.kernels.common.gpu.rows import INF
 from pathsum.kernels.wfst import layout
-from pathsum.kernels.wfst.gpu_places import (
+from pathsum.kernels.wfst.gpu_layout import (
+    BEST_COST,
+    BEST_FINAL_COST,
     FRAME,
     HISTORY,
-    LOWEST,
-    LOWEST_FINAL,
-    NODES,
+    NUM_NODES,
+    NUM_TOKENS,
+    PATH_CAPACITY,
     PATH_END,
     PATH_LENGTH,
-    PATH_ROOM,
     RECORD,
     RELEASED,
     STATUS,
-    TOKENS,
-    address,
     as_float,
     cost_in,
     has_finished,
+    load_int,
+    load_pointer,
     packed,
-    put_double,
     row_of,
-    whole,
+    store_double,
 )
 
 MARK = tl.constexpr(3)
-LABEL, WORD, NO_TOKENS = map(tl.constexpr, (layout.LABEL, layout.WORD, layout.NO_TOKENS))
+ILABEL, OLABEL, NO_TOKENS = map(tl.constexpr, (layout.ILABEL, layout.OLABEL, layout.NO_TOKENS))
 NOTHING = tl.constexpr(2**63 - 1)
 
 
@@ -38,16 +38,16 @@ NOTHING = tl.constexpr(2**63 - 1)
 def _best_node(
     stream: tl.tensor, saved: tl.tensor, tokens: tl.tensor, finals: tl.tensor, is_last: tl.tensor, LANES: tl.constexpr
 ) -> tl.tensor:
-    lowest, lowest_final = tl.full([], NOTHING, tl.int64), tl.full([], NOTHING, tl.int64)
+    best_cost, best_final_cost = tl.full([], NOTHING, tl.int64), tl.full([], NOTHING, tl.int64)
     for at in range(0, tokens, LANES):
         i = at + tl.arange(0, LANES)
         state, cost = tl.load(row_of(saved, i), i < tokens, -1), as_float(tl.load(row_of(saved, i) + 1, i < tokens, 0))
         final = cost + tl.load(finals + state, state >= 0, INF)
-        lowest = tl.minimum(lowest, tl.min(tl.where(state >= 0, packed(cost, i), NOTHING)))
-        lowest_final = tl.minimum(lowest_final, tl.min(packed(final, i)))
-    put_double(stream, LOWEST, cost_in(lowest))
-    put_double(stream, LOWEST_FINAL, cost_in(lowest_final))
-    token = tl.where(is_last & (cost_in(lowest_final) < INF), lowest_final, lowest).to(tl.int32)
+        best_cost = tl.minimum(best_cost, tl.min(tl.where(state >= 0, packed(cost, i), NOTHING)))
+        best_final_cost = tl.minimum(best_final_cost, tl.min(packed(final, i)))
+    store_double(stream, BEST_COST, cost_in(best_cost))
+    store_double(stream, BEST_FINAL_COST, cost_in(best_final_cost))
+    token = tl.where(is_last & (cost_in(best_final_cost) < INF), best_final_cost, best_cost).to(tl.int32)
     return tl.load(row_of(saved, token) + 2)
 
 
@@ -109,40 +109,42 @@ def _compact(history: tl.tensor, nodes: tl.tensor, tokens: tl.tensor, LANES: tl.
 
 
 @Kernel
-def settle_kernel(
+def traceback_kernel(
     streams: tl.tensor, arcs: tl.tensor, finals: tl.tensor, paths: tl.tensor, LANES: tl.constexpr
 ) -> None:
     """A program owns one stream. The walk back from its best token is serial, and everything else is not."""
     stream = streams + tl.program_id(0).to(tl.int64) * RECORD
     length, released = tl.zeros([], tl.int32), tl.zeros([], tl.int32)
-    if (whole(stream, STATUS) < NO_TOKENS) & (whole(stream, FRAME) >= 0):
-        history, nodes, tokens = address(stream, HISTORY), whole(stream, NODES), whole(stream, TOKENS)
+    if (load_int(stream, STATUS) < NO_TOKENS) & (load_int(stream, FRAME) >= 0):
+        history = load_pointer(stream, HISTORY)
+        nodes = load_int(stream, NUM_NODES)
+        tokens = load_int(stream, NUM_TOKENS)
         is_last = has_finished(stream)
-        end, room = paths + 3 * tl.load(stream + PATH_END), whole(stream, PATH_ROOM)
+        end, capacity = paths + 3 * tl.load(stream + PATH_END), load_int(stream, PATH_CAPACITY)
         node = _best_node(stream, row_of(history, nodes), tokens, finals, is_last, LANES)
         if is_last == 0:
             _count_children(history, nodes, tokens, LANES)
-        unsettled = 1
+        unshared = 1
         while node >= 0:
             length += 1
-            tl.store(end - 3 * length.to(tl.int64), node, length <= room)
+            tl.store(end - 3 * length.to(tl.int64), node, length <= capacity)
             children = tl.load(row_of(history, node) + MARK, is_last == 0, 0, volatile=True)
-            unsettled, node = tl.where(children > 1, length, unsettled), tl.load(row_of(history, node))
+            unshared, node = tl.where(children > 1, length, unshared), tl.load(row_of(history, node))
         tl.debug_barrier()
-        if length <= room:
-            released = tl.where(is_last, 0, length - unsettled)
+        if length <= capacity:
+            released = tl.where(is_last, 0, length - unshared)
             for at in range(0, length, LANES):
                 i = at + tl.arange(0, LANES)
                 step = end + 3 * (i - length).to(tl.int64)
                 row = row_of(history, tl.load(step, i < length, 0))
                 arc = row_of(arcs, tl.load(row + 1, i < length, 0))
                 tl.debug_barrier()
-                tl.store(step, tl.load(arc + LABEL), i < length)
-                tl.store(step + 1, tl.load(arc + WORD), i < length)
+                tl.store(step, tl.load(arc + ILABEL), i < length)
+                tl.store(step + 1, tl.load(arc + OLABEL), i < length)
                 tl.store(step + 2, tl.load(row + 2), i < length)
                 tl.store(row + MARK, 0, i < released)
             tl.debug_barrier()
             if is_last == 0:
-                tl.store(stream + NODES, _compact(history, nodes, tokens, LANES))
+                tl.store(stream + NUM_NODES, _compact(history, nodes, tokens, LANES))
     tl.store(stream + PATH_LENGTH, length)
     tl.store(stream + RELEASED, released)

@@ -1,4 +1,4 @@
-"""CTC's rule, applied to a graph over tokens: a token may last, blanks may come anywhere, and `x x` is one token.
+"""T: CTC's rule, applied to a graph over tokens: a token may last, blanks may come anywhere, and `x x` is one token.
 
 A state of the result is a state of the graph and the token that may not come next, or none. It either *rests*, with
 a loop for that token or the blank, or is *passed* on the way along epsilons. As passed states have no loops, an
@@ -11,8 +11,8 @@ lengths are powers of two.
 
 import numpy as np
 
-from pathsum.kernels.wfst.layout import DESTINATION, LABEL
-from pathsum.wfst.arcs import Array, Fst, check_size, ranges
+from pathsum.kernels.wfst.layout import ILABEL, NEXTSTATE
+from pathsum.wfst.fst import Array, Fst, check_size, ranges
 
 MAX_COPIED = 64
 """A state with more arcs than this shares them."""
@@ -35,12 +35,12 @@ def _blocks(firsts: Array, cuts: Array, resumes: Array, ends: Array) -> tuple[Ar
 def with_ctc(graph: Fst, columns: Array, blank: int) -> Fst:
     """`columns` maps the graph's labels to tokens. Label 1 + c is the plain one for token c."""
     span = int(columns.max()) + 2
-    keys = graph.sources.astype(np.int64) * span + columns[graph.arcs[:, LABEL]] + 1
+    keys = graph.sources.astype(np.int64) * span + columns[graph.arcs[:, ILABEL]] + 1
     order = np.argsort(keys, kind="stable")
     keys, arcs = keys[order], graph.arcs[order]
     # Each state's epsilons come first, and then its other arcs by token.
     epsilons, readers = (np.searchsorted(keys, np.arange(len(graph.finals) + 1) * span + i) for i in (0, 1))
-    arrivals = arcs[:, DESTINATION].astype(np.int64) * span + keys % span
+    arrivals = arcs[:, NEXTSTATE].astype(np.int64) * span + keys % span
 
     def along_epsilons(pairs: Array) -> tuple[Array, Array, Array]:
         counts = (readers - epsilons)[pairs // span]
@@ -71,7 +71,7 @@ def with_ctc(graph: Fst, columns: Array, blank: int) -> Fst:
 
     def plain(labels: Array | int, count: int) -> Array:
         made = np.zeros((count, 4), np.int32)
-        made[:, LABEL] = labels
+        made[:, ILABEL] = labels
         return made
 
     groups = [
@@ -82,6 +82,6 @@ def with_ctc(graph: Fst, columns: Array, blank: int) -> Fst:
         (np.flatnonzero(shares)[sharers], plain(0, len(sharers)), len(pairs) + block_of),
     ]
     sources, table, destinations = map(np.concatenate, zip(*groups, strict=True))
-    table[:, DESTINATION] = destinations
+    table[:, NEXTSTATE] = destinations
     finals = np.append(graph.finals[states], np.full(len(blocks), np.inf))
     return Fst(sources, table, finals, int(np.searchsorted(resting, graph.start * span)))

@@ -1,4 +1,4 @@
-"""The steps from an ARPA file to a graph."""
+"""From an ARPA file to a decoding graph: T ∘ min(det(L ∘ G))."""
 
 import math
 import tempfile
@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from pathsum._core.errors import needs_extra
-from pathsum.kernels.wfst.layout import LABEL
+from pathsum.kernels.wfst.layout import ILABEL
 from pathsum.text.vocabulary import Vocabulary, folded, is_marker
-from pathsum.wfst import openfst
-from pathsum.wfst.arcs import Fst, Layout
-from pathsum.wfst.building import lexicon, topology, unknown
-from pathsum.wfst.building.grammar import Grammar
+from pathsum.wfst.builder import lexicon, topology, unknown
+from pathsum.wfst.builder.grammar import Grammar
+from pathsum.wfst.fst import ConstFst, Fst
 from pathsum.wfst.graph import Graph
+from pathsum.wfst.io import openfst
 
 with needs_extra("graph"):
     import kaldifst
@@ -34,7 +34,7 @@ class Built(NamedTuple):
     """The language model's words that have no spelling."""
 
 
-def _composed(spelling: Fst, model: Fst, folder: Path) -> Fst:
+def _compose_lg(spelling: Fst, model: Fst, folder: Path) -> Fst:
     path, loaded = folder / "passed.fst", []
     for fst, side in [(spelling, "olabel"), (model, "ilabel")]:
         with path.open("wb") as file:
@@ -50,14 +50,14 @@ def _composed(spelling: Fst, model: Fst, folder: Path) -> Fst:
         return openfst.read(written)
 
 
-def _in_the_case_of(words: list[str], pieces: tuple[str, ...]) -> tuple[str, ...]:
+def _match_case(words: list[str], pieces: tuple[str, ...]) -> tuple[str, ...]:
     text = "".join(words)
     return tuple(map(str.lower if text.islower() else str.upper if text.isupper() else str, pieces))
 
 
 def build(
     arpa: Path,
-    tokens: Vocabulary,
+    vocabulary: Vocabulary,
     spell: lexicon.Spell,
     *,
     unknown_cost: float,
@@ -66,13 +66,13 @@ def build(
 ) -> Built:
     """`unknown_cost` is what a word outside the model costs beside its spelling. inf forbids such words."""
     for word in added:
-        if set(word) & set(" \t\r\n") or not lexicon.trimmed(spell(word), tokens.separator):
+        if set(word) & set(" \t\r\n") or not lexicon.trimmed(spell(word), vocabulary.separator):
             raise ValueError(f"the word to add, {word!r}, must be one word that the lexicon or the tokens can spell")
-    is_open = unknown_cost < math.inf and bool(tokens.ordinary)
+    is_open = unknown_cost < math.inf and bool(vocabulary.ordinary)
     with tempfile.TemporaryDirectory(prefix="pathsum-") as name:
         model = Grammar(arpa, Path(name), [ADDED_COST] * len(added) + [unknown_cost] * is_open, encoding)
         listed = [word for word in model.words if word.casefold() not in (UNKNOWN_WORD, "[unk]", "<eps>")]
-        spellings = {word: lexicon.trimmed(spell(word), tokens.separator) for word in (*listed, *added)}
+        spellings = {word: lexicon.trimmed(spell(word), vocabulary.separator) for word in (*listed, *added)}
         if not (kept := [word for word in listed if spellings[word]]):
             example = next((f", such as {word[:40]!r}," for word in listed if not is_marker(word)), "")
             raise ValueError(f"{arpa}: none of its words{example} can be spelled with these tokens")
@@ -81,18 +81,14 @@ def build(
         named = kept + [added[i] for i in new]
         words = ["<eps>", *named, *[UNKNOWN_WORD] * is_open]
         entries = [(word, spelling) for word, text in enumerate(named, 1) for spelling in spellings[text]]
-        spelling = lexicon.transducer(entries, tokens, len(words) - 1 if is_open else None, len(words))
-        fst = _composed(spelling, model.to_fst(kept, new + [len(added)] * is_open), Path(name))
+        spelling = lexicon.to_fst(entries, vocabulary, len(words) - 1 if is_open else None, len(words))
+        fst = _compose_lg(spelling, model.to_fst(kept, new + [len(added)] * is_open), Path(name))
     if not len(fst.finals):
         raise ValueError(f"{arpa}: no sentence of the words that can be spelled is possible")
-    fst.arcs[fst.arcs[:, LABEL] > lexicon.unknown_label(tokens), LABEL] = 0
+    fst.arcs[fst.arcs[:, ILABEL] > lexicon.unknown_label(vocabulary), ILABEL] = 0
     if is_open:
-        fst = unknown.with_spelling(fst, tokens, [spelling for _, spelling in entries])
-    alphabet = lexicon.alphabet(tokens, _in_the_case_of(kept, tokens.pieces))
-    graph = Graph(
-        Layout.of(topology.with_ctc(fst, alphabet.columns, tokens.blank)),
-        alphabet,
-        dict(enumerate(words)),
-        ACOUSTIC_SCALE,
-    )
+        fst = unknown.with_spelling(fst, vocabulary, [spelling for _, spelling in entries])
+    alphabet = lexicon.alphabet(vocabulary, _match_case(kept, vocabulary.pieces))
+    fst = topology.with_ctc(fst, alphabet.columns, vocabulary.blank)
+    graph = Graph(ConstFst.from_fst(fst), alphabet, dict(enumerate(words)), ACOUSTIC_SCALE)
     return Built(graph, [word for word in listed if not spellings[word]])

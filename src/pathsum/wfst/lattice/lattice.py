@@ -10,10 +10,11 @@ from pathlib import Path
 import numpy as np
 
 from pathsum._core import checks, writing
-from pathsum.wfst import confidence, lattice_files, oracle, paths
-from pathsum.wfst.links import Detached, Links
+from pathsum.wfst import paths
+from pathsum.wfst.lattice import confidence, formats, oracle
+from pathsum.wfst.lattice.links import DetachedLinks, ForwardLinks
+from pathsum.wfst.lattice.raw import Scales
 from pathsum.wfst.paths import Sentence
-from pathsum.wfst.trellis import Scales
 
 MAX_ALTERNATIVES = 10_000
 
@@ -34,16 +35,16 @@ class Lattice:
     It is empty if the search failed. Its methods run on the CPU.
     """
 
-    def __init__(self, links: Links | Detached, scales: Scales) -> None:
+    def __init__(self, links: ForwardLinks | DetachedLinks, scales: Scales) -> None:
         self._links, self._scales = links, scales
 
     @property
     def num_states(self) -> int:
-        return max(self._links.trellis.nodes - 2, 0)
+        return max(self._links.raw.nodes - 2, 0)
 
     @property
     def num_arcs(self) -> int:
-        groups = self._links.trellis.groups
+        groups = self._links.raw.groups
         return int(np.count_nonzero((groups > -2) & (groups < groups.max(initial=0))))
 
     def __repr__(self) -> str:
@@ -53,19 +54,19 @@ class Lattice:
         """The n best distinct texts, in the order of cost minus bonus. There are fewer if the beam holds fewer."""
         if not 0 <= (n := checks.as_int("n", n)) <= MAX_ALTERNATIVES:
             raise ValueError(f"n is {n}, but must be from 0 to {MAX_ALTERNATIVES:,}")
-        trellis, vocabulary, scales = self._links.trellis, self._links.vocabulary, self._scales
-        if n == 0 or not trellis.nodes:
+        raw, word_table, scales = self._links.raw, self._links.word_table, self._scales
+        if n == 0 or not raw.nodes:
             return []
         # The beam was measured by the search's own scales.
         beam = self._links.beam if scales == self._links.scales else math.inf
-        links, counts = trellis.best(vocabulary, trellis.totals(scales), (0, trellis.nodes - 1), n, beam)
-        best, frames = trellis.paths(links, counts), np.full(len(counts), trellis.groups[-1] >> 1)
-        parts = (trellis.graph_costs(scales), -scales.acoustic * trellis.scores, trellis.bonuses)
-        sums = [np.bincount(best.owners(), part[links]).tolist() for part in parts]
-        readings = paths.read(best, frames, vocabulary)
+        links, counts = raw.best(word_table, raw.totals(scales), (0, raw.nodes - 1), n, beam)
+        best, frames = raw.paths(links, counts), np.full(len(counts), raw.groups[-1] >> 1)
+        parts = (raw.graph_costs(scales), -scales.acoustic * raw.scores, raw.bonuses)
+        sums = [np.bincount(best.path_ids(), part[links]).tolist() for part in parts]
+        path_words = paths.read(best, frames, word_table)
         return [
-            Alternative(*reading.for_users(vocabulary), weight + acoustic, bonus, weight, acoustic)
-            for reading, (weight, acoustic, bonus) in zip(readings, zip(*sums, strict=True), strict=True)
+            Alternative(*path.for_users(word_table), weight + acoustic, bonus, weight, acoustic)
+            for path, (weight, acoustic, bonus) in zip(path_words, zip(*sums, strict=True), strict=True)
         ]
 
     def rescore(self, function: Callable[[list[Alternative]], Sequence[float]], n: int = 10) -> list[Alternative]:
@@ -94,25 +95,25 @@ class Lattice:
 
     def confidences(self) -> tuple[float, ...]:
         """For each word of `nbest(1)`, the posterior probability that it was said at that time."""
-        return confidence.of_best_words(self._links.trellis, self._links.vocabulary, self._scales)
+        return confidence.word_posteriors(self._links.raw, self._links.word_table, self._scales)
 
     def oracle_errors(self, reference: str | Sequence[str]) -> int:
         """The fewest substitutions, insertions and deletions between any path's words and the reference's."""
         words = re.findall(r"[^ \t\r\n]+", reference) if isinstance(reference, str) else list(reference)
         if not all(isinstance(word, str) for word in words):
             raise TypeError("reference must be a text, or a list of its words as strings")
-        return oracle.fewest_errors(self._links.trellis, self._links.vocabulary, words)
+        return oracle.fewest_errors(self._links.raw, self._links.word_table, words)
 
     def save(self, path: str | os.PathLike[str], key: str | None = None, *, overwrite: bool = False) -> None:
-        """Write the file whole or not at all. Its extension tells the format.
+        """Write the file atomically. Its extension tells the format.
 
         `.fst` is OpenFst's vector file. `.lat` and `.txt` are Kaldi's text archive of one lattice, under `key` or the
         file's stem. `.dot` and `.gv` are a drawing for Graphviz.
         """
-        write = lattice_files.writer_for(Path(path))
+        write = formats.writer_for(Path(path))
         key = "_".join(Path(path).stem.split()) if key is None else key
         if not isinstance(key, str) or key.split() != [key]:
             raise ValueError(f"key is {key!r}, but must be a name without white space")
-        plain = lattice_files.Plain.of(self._links.trellis, self._links.vocabulary, self._scales)
+        plain = formats.FrameLattice.of(self._links.raw, self._links.word_table, self._scales)
         with writing.atomic_write(Path(path), overwrite=overwrite) as file:
             write(file, plain, key)

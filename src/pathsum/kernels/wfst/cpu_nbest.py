@@ -1,4 +1,4 @@
-"""Best paths in a lattice that has come to the host.
+"""Shortest distances and n-best paths in a lattice that has come to the host.
 
 Links are in the order of their groups. An odd group holds one frame's epsilons, which may lead to each other in any
 order, so it is gone through until nothing changes.
@@ -37,14 +37,15 @@ def distances(groups: Array, sources: Array, targets: Array, weights: Array, cos
 
 @kernel
 def distinct_paths(
-    groups: Array, sources: Array, targets: Array, weights: Array, factors: Array, addends: Array,
-    ceilings: Array, start: int, finish: int, n: int,
-) -> tuple[Array, Array]:  # fmt: skip
+    lattice: tuple[Array, ...], hashing: Array, ceilings: Array, ends: tuple[int, int], n: int
+) -> tuple[Array, Array]:
     """The n best paths with distinct texts, which cost no more than `ceilings` at any node. No cycle is negative.
 
     Each node keeps its n best distinct beginnings in order, and a link takes a text's hash h to h × factor + addend.
     Returns the paths' links, each path backward, and how many each has.
     """
+    (groups, sources, targets, weights), (start, finish) = lattice, ends
+    factors, addends = hashing[0], hashing[1]
     # A node gets its list when it is first reached, and gives it back once the frame after it is done.
     nothing = np.empty(0, np.int64)
     lists, sizes = [nothing] * len(ceilings), np.zeros(len(ceilings), np.int64)

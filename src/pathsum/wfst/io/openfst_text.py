@@ -9,7 +9,7 @@ import numpy as np
 
 from pathsum._core.errors import quote
 from pathsum._core.reading import split_fields, text_blocks
-from pathsum.wfst.arcs import MAX_STATES, Array, Fst, host_kernels, rows
+from pathsum.wfst.fst import MAX_STATES, Array, Fst, host_kernels, pack_arcs
 
 
 def _numbers(convert: Callable[[bytes], Any], fields: Array, lines: Array, is_good: Any, what: str) -> Array:
@@ -31,7 +31,7 @@ def _numbers(convert: Callable[[bytes], Any], fields: Array, lines: Array, is_go
 
 
 def _states(fields: Array, lines: Array) -> Array:
-    what = f"a state: a whole number from 0 to {MAX_STATES - 1:,}"
+    what = f"a state: an integer from 0 to {MAX_STATES - 1:,}"
     return _numbers(int, fields, lines, lambda x: (x >= 0) & (x < MAX_STATES), what).astype(np.int32)
 
 
@@ -80,7 +80,7 @@ def _field_counts(block: bytes) -> Array:
     return np.diff(np.searchsorted(starts, np.flatnonzero(data == 10)), prepend=0)
 
 
-def _plain_block(first: int, block: bytes, inputs: _Labels, outputs: _Labels) -> tuple[Array, ...] | None:
+def _parse_numeric(first: int, block: bytes, inputs: _Labels, outputs: _Labels) -> tuple[Array, ...] | None:
     """Sources, destinations, weights, which lines are arcs, and their numbers; or None, unless all is plain numbers."""
     counts = np.zeros(block.count(b"\n") + 2, np.int64)
     values = np.zeros((len(counts), 5))
@@ -95,7 +95,7 @@ def _plain_block(first: int, block: bytes, inputs: _Labels, outputs: _Labels) ->
     return values[:, 0].astype(np.int32), arcs[:, 0].copy(), weights, is_arc, first + lines
 
 
-def _any_block(first: int, block: bytes, inputs: _Labels, outputs: _Labels) -> tuple[Array, ...]:
+def _parse_general(first: int, block: bytes, inputs: _Labels, outputs: _Labels) -> tuple[Array, ...]:
     """The same, several times slower, for names, for rarer forms of numbers, and to say what is wrong."""
     counts = _field_counts(block)
     lines, counts = first + np.flatnonzero(counts), counts[counts > 0]
@@ -117,7 +117,7 @@ def _any_block(first: int, block: bytes, inputs: _Labels, outputs: _Labels) -> t
 def read(file: Any, tokens: Mapping[int, str] | None, words: Mapping[int, str] | None, encoding: str | None) -> Fst:
     inputs, outputs = _Labels("tokens", tokens), _Labels("words", words)
     pieces = [
-        _plain_block(*block, inputs, outputs) or _any_block(*block, inputs, outputs)
+        _parse_numeric(*block, inputs, outputs) or _parse_general(*block, inputs, outputs)
         for block in text_blocks(file, encoding)
     ]
     if not any(len(piece[0]) for piece in pieces):
@@ -129,5 +129,5 @@ def read(file: Any, tokens: Mapping[int, str] | None, words: Mapping[int, str] |
         sources, destinations = dense[: len(sources)], dense[len(sources) :]
     finals = np.full(max(sources.max(), destinations.max(initial=0)) + 1, np.inf, np.float32)
     finals[sources[~is_arc]] = weights[~is_arc]
-    arcs = rows(inputs.resolve(lines[is_arc]), outputs.resolve(lines[is_arc]), weights[is_arc], destinations)
+    arcs = pack_arcs(inputs.resolve(lines[is_arc]), outputs.resolve(lines[is_arc]), weights[is_arc], destinations)
     return Fst(sources[is_arc], arcs, finals, int(sources[0]))

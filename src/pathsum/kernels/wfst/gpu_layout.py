@@ -8,26 +8,27 @@ from pathsum.kernels.wfst.layout import STREAM
 NAMES = STREAM.names or ()
 
 
-def _field(name: str) -> tl.constexpr:
-    return tl.constexpr(NAMES.index(name))
+def _fields(names: str) -> list[tl.constexpr]:
+    return [tl.constexpr(NAMES.index(name)) for name in names.split()]
 
 
 RECORD = tl.constexpr(len(NAMES))
-BEAM, SCALE, PENALTY, MAX_ACTIVE, MIN_ACTIVE = map(_field, ("beam", "scale", "penalty", "max_active", "min_active"))
-BLANK, SURE_ABOVE, WAS_SURE = map(_field, ("blank", "sure_above", "was_sure"))
-STATUS, FRAME, OFFSET, WIDTH = map(_field, ("status", "frame", "offset", "width"))
-HISTORY, ROOM, NODES, TOKENS = map(_field, ("history", "room", "nodes", "tokens"))
-ROW, FIRST, END, FINISHING = map(_field, ("row", "first", "end", "finishing"))
-PATH_END, PATH_ROOM, PATH_LENGTH, RELEASED = map(_field, ("path_end", "path_room", "path_length", "released"))
-LOWEST, LOWEST_FINAL = map(_field, ("lowest", "lowest_final"))
-KEPT, FOLLOWED, MAX_KEPT, MAX_MADE, SKIPPED = map(_field, ("kept", "followed", "most_kept", "most_made", "skipped"))
-LATTICE_BEAM, LINKS, LINK_ROOM, LINK_COUNT = map(_field, ("lattice_beam", "links", "link_room", "link_count"))
-LINK_FIRST, RIPE, SKIPPED_SCORE = map(_field, ("link_first", "ripe", "skipped_score"))
-BOOSTS, BOOST_COUNT = map(_field, ("boosts", "boost_count"))
+BEAM, MAX_ACTIVE, MIN_ACTIVE, LATTICE_BEAM = _fields("beam max_active min_active lattice_beam")
+ACOUSTIC_SCALE, WORD_PENALTY, BLANK, BLANK_THRESHOLD = _fields("acoustic_scale word_penalty blank blank_threshold")
+STATUS, FRAME, COST_OFFSET, ADAPTIVE_BEAM = _fields("status frame cost_offset adaptive_beam")
+WAS_BLANK, SKIPPED_SCORE, BEST_COST, BEST_FINAL_COST = _fields("was_blank skipped_score best_cost best_final_cost")
+BOOSTS, NUM_BOOSTS = _fields("boosts num_boosts")
+HISTORY, HISTORY_CAPACITY, NUM_NODES, NUM_TOKENS = _fields("history history_capacity num_nodes num_tokens")
+LINKS, LINK_CAPACITY, NUM_LINKS = _fields("links link_capacity num_links")
+FIRST_LINK, FINALIZED_LINKS = _fields("first_link finalized_links")
+BATCH_INDEX, FIRST_FRAME, END_FRAME, FINALIZE = _fields("batch_index first_frame end_frame finalize")
+PATH_END, PATH_CAPACITY, PATH_LENGTH, RELEASED = _fields("path_end path_capacity path_length released")
+TOTAL_TOKENS, TOTAL_ARCS, SKIPPED_FRAMES = _fields("total_tokens total_arcs skipped_frames")
+PEAK_TOKENS, PEAK_CANDIDATES = _fields("peak_tokens peak_candidates")
 
-# The scratch is columns of `room` int32 each. A candidate has an entry in each of these:
+# The scratch is columns of `capacity` int32 each. A candidate has an entry in each of these:
 COSTS, STATES, ARCS, SOURCES, HOLDERS, RANKS = map(tl.constexpr, range(6))
-"""Until pruning fills the ranks, merging keeps there its list of the candidates that need another try."""
+"""Until pruning fills the ranks, recombining keeps there its list of the candidates that need another try."""
 BESTS = tl.constexpr(6)
 """Two columns, as int64. The candidate that holds a state's slot keeps here the cost and place of its winner."""
 # The frontier lists the tokens or winners whose arcs are next: where each one's arcs begin among them all, its first
@@ -43,28 +44,28 @@ COLUMNS = tl.constexpr(21)
 
 
 @triton.jit
-def whole(stream: tl.tensor, FIELD: tl.constexpr) -> tl.tensor:
+def load_int(stream: tl.tensor, FIELD: tl.constexpr) -> tl.tensor:
     return tl.load(stream + FIELD).to(tl.int32)
 
 
 @triton.jit
-def double(stream: tl.tensor, FIELD: tl.constexpr) -> tl.tensor:
+def load_double(stream: tl.tensor, FIELD: tl.constexpr) -> tl.tensor:
     return tl.load(stream + FIELD).to(tl.float64, bitcast=True)
 
 
 @triton.jit
-def put_double(stream: tl.tensor, FIELD: tl.constexpr, value: tl.tensor) -> None:
+def store_double(stream: tl.tensor, FIELD: tl.constexpr, value: tl.tensor) -> None:
     tl.store(stream + FIELD, value.to(tl.float64).to(tl.int64, bitcast=True))
 
 
 @triton.jit
-def address(stream: tl.tensor, FIELD: tl.constexpr) -> tl.tensor:
+def load_pointer(stream: tl.tensor, FIELD: tl.constexpr) -> tl.tensor:
     return tl.load(stream + FIELD).to(tl.pointer_type(tl.int32))
 
 
 @triton.jit
 def has_finished(stream: tl.tensor) -> tl.tensor:
-    return (whole(stream, FINISHING) != 0) & (whole(stream, FRAME) == whole(stream, END))
+    return (load_int(stream, FINALIZE) != 0) & (load_int(stream, FRAME) == load_int(stream, END_FRAME))
 
 
 @triton.jit

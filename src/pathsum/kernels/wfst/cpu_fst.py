@@ -3,14 +3,14 @@
 import numpy as np
 
 from pathsum.kernels.common.cpu.launch import Array, kernel, step
-from pathsum.kernels.wfst.layout import DESTINATION, LABEL
+from pathsum.kernels.wfst.layout import ILABEL, NEXTSTATE
 
 
 @kernel
 def unpack_vector(body: Array, finals: Array, sources: Array, arcs: Array) -> tuple[int, int, int]:
     """Walk an OpenFst vector file's states: a weight, a 64-bit count, and that many arcs.
 
-    Stops when `finals` is full, or at a state that is not whole. Returns the states, arcs and words read.
+    Stops when `finals` is full, or at a state that is truncated. Returns the states, arcs and words read.
     """
     state = count = at = 0
     while state < len(finals) and at + 3 <= len(body):
@@ -29,40 +29,40 @@ def unpack_vector(body: Array, finals: Array, sources: Array, arcs: Array) -> tu
 
 
 @kernel
-def sort_by_state(sources: Array, arcs: Array, bounds: Array, ordered: Array) -> None:
-    """A stable counting sort that puts each state's epsilons last. `bounds` starts as zeros, with one to spare."""
+def sort_by_state(sources: Array, arcs: Array, arc_offsets: Array, ordered: Array) -> None:
+    """A stable counting sort that puts each state's epsilons last. `arc_offsets` starts as zeros, with one to spare."""
     for a in range(len(sources)):
-        bounds[2 * np.int64(sources[a]) + (arcs[a, LABEL] == 0) + 2] += 1
-    for i in range(1, len(bounds)):
-        bounds[i] += bounds[i - 1]
+        arc_offsets[2 * np.int64(sources[a]) + (arcs[a, ILABEL] == 0) + 2] += 1
+    for i in range(1, len(arc_offsets)):
+        arc_offsets[i] += arc_offsets[i - 1]
     for a in range(len(sources)):
-        group = 2 * np.int64(sources[a]) + (arcs[a, LABEL] == 0) + 1
+        group = 2 * np.int64(sources[a]) + (arcs[a, ILABEL] == 0) + 1
         for field in range(4):
-            ordered[bounds[group], field] = arcs[a, field]
-        bounds[group] += 1
+            ordered[arc_offsets[group], field] = arcs[a, field]
+        arc_offsets[group] += 1
 
 
 @kernel
-def epsilon_order(bounds: Array, arcs: Array, order: Array, stack: Array, seen: Array) -> tuple[int, bool]:
+def epsilon_order(arc_offsets: Array, arcs: Array, order: Array, stack: Array, seen: Array) -> tuple[int, bool]:
     """List the states that epsilons leave, as a depth-first walk leaves them. Returns how many, and if any cycle."""
     count, is_cyclic = 0, False
     for root in range(len(seen)):
-        if seen[root] or bounds[2 * root + 1] == bounds[2 * root + 2]:
+        if seen[root] or arc_offsets[2 * root + 1] == arc_offsets[2 * root + 2]:
             continue
         depth, seen[root] = 0, 1
-        stack[0, 0], stack[0, 1] = root, bounds[2 * root + 1]
+        stack[0, 0], stack[0, 1] = root, arc_offsets[2 * root + 1]
         while depth >= 0:
             state, arc = np.int64(stack[depth, 0]), stack[depth, 1]
-            if arc == bounds[2 * state + 2]:
+            if arc == arc_offsets[2 * state + 2]:
                 order[count], seen[state] = state, 2
                 count, depth = count + 1, depth - 1
                 continue
             stack[depth, 1] += 1
-            to = np.int64(arcs[arc, DESTINATION])
+            to = np.int64(arcs[arc, NEXTSTATE])
             is_cyclic |= seen[to] == 1
-            if not seen[to] and bounds[2 * to + 1] < bounds[2 * to + 2]:
+            if not seen[to] and arc_offsets[2 * to + 1] < arc_offsets[2 * to + 2]:
                 depth, seen[to] = depth + 1, 1
-                stack[depth, 0], stack[depth, 1] = to, bounds[2 * to + 1]
+                stack[depth, 0], stack[depth, 1] = to, arc_offsets[2 * to + 1]
     return count, is_cyclic
 
 
@@ -101,7 +101,7 @@ def _digits(text: Array, at: int, value: int) -> tuple[int, int]:
 
 @step
 def _decimal(text: Array, begin: int) -> tuple[int, float, bool]:
-    """Where a number ends, its value, and whether it is a plain whole one. The value is NaN if there is no number."""
+    """Where a number ends, its value, and whether it is a plain integer. The value is NaN if there is no number."""
     first = begin + (text[begin] == ord("-"))
     point, value = _digits(text, first, 0)
     at, value = _digits(text, point + 1, value) if text[point] == ord(".") else (point, value)
@@ -110,9 +110,9 @@ def _decimal(text: Array, begin: int) -> tuple[int, float, bool]:
         sign, after = 44 - np.int64(text[at + 1]), at + 2
         at, exponent = _digits(text, after, 0)
         power, is_number = power + sign * min(exponent, 99), is_number and at > after
-    is_whole = at == point and first == begin and value < 10**9 and (text[first] != ord("0") or at == first + 1)
+    is_integer = at == point and first == begin and value < 10**9 and (text[first] != ord("0") or at == first + 1)
     size = value * 10.0**power if power >= 0 else value / 10.0**-power
-    return at, (size if first == begin else -size) if is_number and size < 1e30 else np.nan, is_whole
+    return at, (size if first == begin else -size) if is_number and size < 1e30 else np.nan, is_integer
 
 
 @kernel
@@ -124,16 +124,16 @@ def read_numbers(text: Array, counts: Array, values: Array) -> bool:
     at = line = broken = 0
     while at < len(text):
         if text[at] == 10:
-            # Only a weight, the second of two fields or the fifth, may be other than whole.
+            # Only a weight, the second of two fields or the fifth, may be other than an integer.
             if counts[line] == 3 or broken & ~(2 if counts[line] == 2 else 16):
                 return False
             at, line, broken = at + 1, line + 1, 0
         elif text[at] == 32 or text[at] == 9:
             at += 1
         else:
-            at, value, is_whole = _decimal(text, at)
+            at, value, is_integer = _decimal(text, at)
             if counts[line] == 5 or value != value or not (text[at] == 32 or text[at] == 9 or text[at] == 10):
                 return False
-            values[line, counts[line]], broken = value, broken | (not is_whole) << counts[line]
+            values[line, counts[line]], broken = value, broken | (not is_integer) << counts[line]
             counts[line] += 1
     return True

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from pathsum._core import reading, writing
-from pathsum.kernels.wfst.layout import LABEL, SILENT
-from pathsum.wfst.alphabet import Alphabet
-from pathsum.wfst.arcs import Layout
+from pathsum.kernels.wfst.layout import ILABEL, SILENT
+from pathsum.wfst.fst import ConstFst
+from pathsum.wfst.labels import Alphabet, WordTable
 
 MAGIC = b"\x89pathsum graph\r\n"
 VERSION = 1
@@ -38,10 +38,9 @@ def is_intact(path: Path) -> bool:
     return bool(magic == MAGIC and zlib.crc32(data[_HEAD.size :]) == checksum)
 
 
-def write(
-    path: Path, layout: Layout, alphabet: Alphabet, words: dict[int, str] | None, scale: float, overwrite: bool
-) -> None:
-    tables = [*layout[:3], *alphabet[:3]]
+def write(path: Path, fst: ConstFst, word_table: WordTable, scale: float, *, overwrite: bool) -> None:
+    alphabet, words, _ = word_table
+    tables = [fst.arc_offsets, fst.arcs, fst.finals, *alphabet.tables]
     description = {
         "sizes": {name: table.size for name, table in zip(_TABLES, tables, strict=True)},
         "blank": alphabet.blank,
@@ -67,7 +66,7 @@ def _strings(names: Any) -> tuple[str, ...] | None:
     return None if names is None else tuple(names)
 
 
-def read(file: Any, may_map: bool) -> tuple[Layout, Alphabet, dict[int, str] | None, float]:
+def read(file: Any, may_map: bool) -> tuple[ConstFst, Alphabet, dict[int, str] | None, float]:
     data = np.asarray(np.memmap(file, mode="c")) if may_map else np.frombuffer(bytearray(file.read()), np.uint8)
     if len(data) < _HEAD.size:
         raise ValueError("is cut short")
@@ -83,24 +82,24 @@ def read(file: Any, may_map: bool) -> tuple[Layout, Alphabet, dict[int, str] | N
             at += -at % _ALIGNMENT
             tables.append(np.frombuffer(data.data, kind, description["sizes"][name], at))
             at += tables[-1].nbytes
-        bounds, flat, finals, columns, roles, labels = tables
+        arc_offsets, flat, finals, columns, roles, labels = tables
         arcs, blank, pairs = flat.reshape(-1, 4), description["blank"], description["words"]
         alphabet = Alphabet(columns, roles, labels, blank, *map(_strings, map(description.get, ("tokens", "pieces"))))
         words = None if pairs is None else {int(key): name for key, name in pairs}
         _strings(words and words.values())
         # Files without a scale: only a built graph has tokens, and it was built for a scale of 2.
         scale = float(description.get("acoustic_scale", 1 if alphabet.tokens is None else 2))
-        is_whole = (
+        is_valid = (
             at == len(data)
             and 0 < scale < np.inf
-            and len(columns) == len(roles) == len(labels) > arcs[:, LABEL].max()
+            and len(columns) == len(roles) == len(labels) > arcs[:, ILABEL].max()
             and (columns[0], roles[0]) == (-1, SILENT)
             and columns[1:].min(initial=0) >= 0
             and (blank is None or (type(blank) is int and 0 <= blank < 2**30))
             and (alphabet.pieces is None or len(alphabet.pieces) > columns.max())
         )
     except (ValueError, TypeError, KeyError, OverflowError, RecursionError):
-        is_whole = False
-    if not is_whole:
+        is_valid = False
+    if not is_valid:
         raise ValueError("is damaged: its description does not match its tables")
-    return Layout.checked(bounds, arcs, finals), alphabet, words, scale
+    return ConstFst.from_tables(arc_offsets, arcs, finals), alphabet, words, scale

@@ -13,10 +13,10 @@ from typing import BinaryIO
 import numpy as np
 
 from pathsum._core import reading
-from pathsum.kernels.wfst.layout import DESTINATION, LABEL
+from pathsum.kernels.wfst.layout import ILABEL, NEXTSTATE
 from pathsum.text.arpa import ArpaReader
-from pathsum.wfst import openfst
-from pathsum.wfst.arcs import Fst, weights_of
+from pathsum.wfst.fst import Fst, weights_of
+from pathsum.wfst.io import openfst
 
 MAX_NGRAMS = 200_000_000
 _ARPA2FST = """
@@ -77,8 +77,8 @@ class Grammar:
 
 def _with_backoff_finals(grammar: Fst, backoff: int) -> Fst:
     """Make each state final at what backing off to a sentence's end costs, so that the end needs no arc."""
-    backoffs = np.flatnonzero(np.isin(grammar.arcs[:, LABEL], (0, backoff)))
+    backoffs = np.flatnonzero(np.isin(grammar.arcs[:, ILABEL], (0, backoff)))
     sources, arcs, finals = grammar.sources[backoffs], grammar.arcs[backoffs], grammar.finals.copy()
-    while ((through := weights_of(arcs) + finals[arcs[:, DESTINATION]]) < finals[sources]).any():
+    while ((through := weights_of(arcs) + finals[arcs[:, NEXTSTATE]]) < finals[sources]).any():
         np.minimum.at(finals, sources, through)
     return grammar._replace(finals=finals)

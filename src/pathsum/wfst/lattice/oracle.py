@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pathsum.wfst.arcs import Array
-from pathsum.wfst.trellis import Trellis
-from pathsum.wfst.word_table import WordTable
+from pathsum.wfst.fst import Array
+from pathsum.wfst.labels import WordTable
+from pathsum.wfst.lattice.raw import RawLattice
 
 
 class _Errors(NamedTuple):
@@ -33,11 +33,11 @@ class _Errors(NamedTuple):
         return _Errors(np.minimum(self.after, other.after), self.spelling | better)
 
 
-def fewest_errors(trellis: Trellis, vocabulary: WordTable, reference: list[str]) -> int:
-    if not trellis.nodes:
+def fewest_errors(raw: RawLattice, word_table: WordTable, reference: list[str]) -> int:
+    if not raw.nodes:
         return len(reference)
     places, said = np.arange(len(reference) + 1), np.array(reference, object)
-    pairs, pair_of = trellis.pieces(vocabulary)
+    pairs, pair_of = raw.pieces(word_table)
 
     def through(errors: _Errors, word: int, piece: str | None) -> _Errors:
         if word == 0 and piece is None:
@@ -47,7 +47,7 @@ def fewest_errors(trellis: Trellis, vocabulary: WordTable, reference: list[str])
             before = errors.ended(reference)
             after = before + 1
             after[1:] = np.minimum(
-                after[1:], before[:-1] + (said != (vocabulary.name(word) if piece is None else None))
+                after[1:], before[:-1] + (said != (word_table.name(word) if piece is None else None))
             )
             after = np.minimum.accumulate(after - places) + places
             spelling = {} if piece is None else {(j, ""): count for j, count in enumerate(before[:-1].tolist())}
@@ -55,9 +55,7 @@ def fewest_errors(trellis: Trellis, vocabulary: WordTable, reference: list[str])
         return _Errors(after, {(j, text): count for (j, text), count in longer if reference[j].startswith(text)})
 
     reached = {0: _Errors(places, {})}
-    links = zip(
-        trellis.groups.tolist(), trellis.sources.tolist(), trellis.targets.tolist(), pair_of.tolist(), strict=True
-    )
+    links = zip(raw.groups.tolist(), raw.sources.tolist(), raw.targets.tolist(), pair_of.tolist(), strict=True)
     for group, members in itertools.groupby(links, lambda link: link[0]):
         own, has_changed, earlier = list(members), True, reached
         reached = earlier if group & 1 else {}
@@ -68,4 +66,4 @@ def fewest_errors(trellis: Trellis, vocabulary: WordTable, reference: list[str])
                     old, new = reached.get(target), through(earlier[source], *pairs[pair])
                     reached[target] = new if old is None else old.lowered_by(new)
                     has_changed |= group & 1 and reached[target] is not old
-    return int(reached[trellis.nodes - 1].ended(reference)[-1])
+    return int(reached[raw.nodes - 1].ended(reference)[-1])

@@ -1,4 +1,4 @@
-"""A lattice as a graph with numbered nodes, and its best paths."""
+"""A state-level lattice, as Kaldi's raw one: links between numbered nodes, and its best paths."""
 
 import functools
 from typing import NamedTuple
@@ -7,9 +7,9 @@ import numpy as np
 
 from pathsum import kernels
 from pathsum.kernels.wfst import layout
-from pathsum.wfst.arcs import Array, ranges
-from pathsum.wfst.paths import Paths
-from pathsum.wfst.word_table import WordTable
+from pathsum.kernels.wfst.layout import Paths
+from pathsum.wfst.fst import Array, ranges
+from pathsum.wfst.labels import WordTable
 
 ROUNDING = 1e-7
 _HASH_BASE = 0x2545F4914F6CDD1D
@@ -21,7 +21,7 @@ class Scales(NamedTuple):
     word_penalty: float
 
 
-class Trellis(NamedTuple):
+class RawLattice(NamedTuple):
     """An entry for each link. The first leaves the start, and the last ones carry the final weights to the end."""
 
     groups: Array
@@ -33,9 +33,9 @@ class Trellis(NamedTuple):
     scores: Array
     bonuses: Array
 
-    def part(self, chosen: Array | slice) -> "Trellis":
+    def part(self, chosen: Array | slice) -> "RawLattice":
         """Some links, with their nodes numbered from 0, in the order of their frames."""
-        part = Trellis._make(column[chosen] for column in self)
+        part = RawLattice._make(column[chosen] for column in self)
         nodes = np.unique(np.append(part.sources, part.targets), return_inverse=True)[1]
         return part._replace(sources=nodes[: len(part.sources)], targets=nodes[len(part.sources) :])
 
@@ -57,32 +57,32 @@ class Trellis(NamedTuple):
         if backward:
             columns = [column[::-1].copy() for column in (self.groups, self.targets, self.sources, totals)]
         costs[node] = 0
-        if not kernels.on_host("wfst.cpu_lattices").distances(*columns, costs):
+        if not kernels.on_host("wfst.cpu_nbest").distances(*columns, costs):
             raise ValueError("these scales make a cycle of epsilons negative")
         return costs
 
-    def pieces(self, vocabulary: WordTable) -> tuple[list[tuple[int, str | None]], Array]:
+    def pieces(self, word_table: WordTable) -> tuple[list[tuple[int, str | None]], Array]:
         """The distinct pairs of a link's word and the text that it adds to an unknown one, and each link's pair."""
-        alphabet = vocabulary.alphabet
+        alphabet = word_table.alphabet
         columns = np.where(alphabet.roles[self.labels] & layout.SPELLS != 0, alphabet.columns[self.labels] + 1, 0)
         keys, places = np.unique(self.words.astype(np.int64) << 32 | columns, return_inverse=True)
         texts = (None, *(alphabet.pieces or ()))
         return [(key >> 32, texts[key & 0xFFFFFFFF] if alphabet.pieces else None) for key in keys.tolist()], places
 
     def best(
-        self, vocabulary: WordTable, totals: Array, ends: tuple[int, int], n: int, beam: float
+        self, word_table: WordTable, totals: Array, ends: tuple[int, int], n: int, beam: float
     ) -> tuple[Array, Array]:
         """The n best paths between two nodes that differ in their text: their links, and how many each has."""
         onward = self.distances(totals, ends[1], backward=True)
         ceilings = np.where(onward < np.inf, onward[ends[0]] + beam + ROUNDING - np.nan_to_num(onward), -np.inf)
-        pairs, places = self.pieces(vocabulary)
+        pairs, places = self.pieces(word_table)
         steps = [
-            _hashed(" " * (word > 0) + (vocabulary.name(word) if word and text is None else text or ""))
+            _hashed(" " * (word > 0) + (word_table.name(word) if word and text is None else text or ""))
             for word, text in pairs
         ]
-        factors, addends = np.array(steps, np.uint64).view(np.int64).T[:, places].copy()
-        links, counts = kernels.on_host("wfst.cpu_lattices").distinct_paths(
-            *self[:3], totals, factors, addends, ceilings, *ends, n
+        hashing = np.array(steps, np.uint64).view(np.int64).T[:, places].copy()
+        links, counts = kernels.on_host("wfst.cpu_nbest").distinct_paths(
+            (*self[:3], totals), hashing, ceilings, ends, n
         )
         return links[::-1][ranges(len(links) - np.cumsum(counts), counts)], counts
 

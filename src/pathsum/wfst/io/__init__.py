@@ -1,0 +1,1 @@
+"""Graphs in files: OpenFst's binary and text forms, and our own."""
