@@ -264,7 +264,7 @@ def test_a_large_graph_takes_no_more_memory_to_search_than_a_small_one(card):
         ({"beam": -1}, ValueError, "beam is -1"),
         ({"beam": math.nan}, ValueError, "beam is nan"),
         ({"max_active": 0}, ValueError, "max_active is 0"),
-        ({"min_active": 2.5}, TypeError, "min_active must be an integer"),
+        ({"min_active": 2.5}, TypeError, "min_active must be a whole number"),
         ({"acoustic_scale": 0}, ValueError, "acoustic_scale is 0"),
         ({"word_penalty": math.inf}, ValueError, "word_penalty is inf"),
         ({"word_penalty": -2}, ValueError, "makes an epsilon cycle negative"),

@@ -245,16 +245,16 @@ def read_for_model(
 
 def summary(graph: Graph) -> dict[str, str]:
     """A graph's size, and what it knows of its labels."""
-    layout, alphabet = graph.fst, graph.word_table.alphabet
-    epsilons = np.count_nonzero(layout.arcs[:-1, ILABEL] == 0)
+    fst, alphabet = graph.fst, graph.word_table.alphabet
+    epsilons = np.count_nonzero(fst.arcs[:-1, ILABEL] == 0)
     return {
-        "states": f"{graph.num_states:,}, of which {np.isfinite(layout.finals).sum():,} are final",
-        "arcs": f"{graph.num_arcs:,}, and at most {np.diff(layout.bounds[:-1:2]).max():,} from one state",
-        "epsilons": f"{epsilons:,}, {'with' if layout.cyclic else 'without'} cycles",
+        "states": f"{graph.num_states:,}, of which {np.isfinite(fst.finals).sum():,} are final",
+        "arcs": f"{graph.num_arcs:,}, and at most {np.diff(fst.arc_offsets[:-1:2]).max():,} from one state",
+        "epsilons": f"{epsilons:,}, {'with' if fst.cyclic else 'without'} cycles",
         "columns": f"{graph.num_columns:,}",
         "blank": "not known" if alphabet.blank is None else f"column {alphabet.blank}",
         "scale": f"{graph.acoustic_scale:g}",
         "words": "not named" if graph.words is None else f"{len(graph.words.keys() - {0}):,}",
-        "open": "yes: it spells unknown words" if alphabet.spells(layout.arcs[:, ILABEL]) else "no",
+        "open": "yes: it spells unknown words" if alphabet.spells(fst.arcs[:, ILABEL]) else "no",
         "memory": f"{sum(table.nbytes for table in graph.tensors) / 1e6:,.1f} MB",
     }

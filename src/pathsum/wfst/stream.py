@@ -81,7 +81,7 @@ def _gather(context: Context, streams: Sequence[Stream]) -> tuple[SearchBatch, A
         if type(stream) is not Stream:
             raise TypeError(f"streams[{index}] must be a Stream, not {type(stream).__name__}")
         if stream._context is not context or stream._end_reason:
-            raise ValueError(f"stream {index} {stream._fate or 'belongs to another decoder'}: open a new one")
+            raise ValueError(f"stream {index} {stream._end_reason or 'belongs to another decoder'}: open a new one")
     addresses, records = np.array([stream._address for stream in streams], np.int64), np.empty(len(streams), STREAM)
     if not np.diff(np.sort(addresses)).all():
         raise ValueError("streams holds one stream twice")
