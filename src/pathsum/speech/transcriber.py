@@ -13,8 +13,9 @@ from pathsum.speech.audio import recorded
 from pathsum.speech.model import DEFAULT_MODEL, SHORTEST_SECONDS, AcousticModel, Progress
 from pathsum.speech.transcript import Transcript
 from pathsum.text.symbols import Symbols
-from pathsum.wfst import Decoder, Graph, saved
+from pathsum.wfst import Decoder, Graph
 from pathsum.wfst.boosts import Bonuses
+from pathsum.wfst.io import graph_file as saved
 
 ACOUSTIC_SCALE = 2.0
 """A CTC model knows some of the language itself, so the language model gets the usual half weight."""
