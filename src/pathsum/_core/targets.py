@@ -91,25 +91,30 @@ def pack_targets(
     )
     if targets.dim() == 2:
         return batch
-    longest = targets.shape[0]
+    longest, adds_up = targets.shape[0], validate
     if validate:  # The longest target sizes the scratch, so here the one sync comes first.
         longest = check_targets(targets, input_lengths, target_lengths, limits)
-    elif target_lengths.is_cpu and limits.batch > 0 and not dispatch.is_traced(scores):
-        longest = min(max(int(target_lengths.nan_to_num(0, 0, 0).max()), 0), longest)
-    return _pad(batch, min(longest, limits.max_frames + 1), limits.max_frames, is_checked=validate)
+    elif target_lengths.is_cpu and not dispatch.is_traced(scores):
+        lengths = target_lengths.tolist()
+        if adds_up := sum(lengths) == longest and all(length >= 0 and length % 1 == 0 for length in lengths):
+            longest = int(max(lengths, default=0))
+        else:
+            longest = 0
+    return _pad(batch, min(longest, limits.max_frames + 1), limits.max_frames, adds_up)
 
 
-def _pad(batch: TargetBatch, width: int, max_frames: int, is_checked: bool) -> TargetBatch:
+def _pad(batch: TargetBatch, width: int, max_frames: int, adds_up: bool) -> TargetBatch:
     """Concatenated CTC targets as B×width. A target of more than T labels has no path, however it is cut.
 
-    Unless the lengths add up, nobody knows where any target begins, and so every utterance is bad.
+    Lengths that do not add up leave every target's start unknown, and so make every utterance bad. `adds_up` says that
+    the host has ruled that out.
     """
     targets, lengths, total = batch.targets, batch.target_lengths, batch.targets.shape[0]
-    counts = lengths if is_checked else lengths.clamp(0, total)
+    counts = lengths if adds_up else lengths.clamp(0, total)
     ends = counts.cumsum(0)
     offsets = (ends - counts)[:, None] + torch.arange(width, device=lengths.device)
     padded = torch.cat([targets, targets.new_full((1,), -1)])[offsets.clamp(max=total)]
-    if not is_checked:
+    if not adds_up:
         lengths = torch.where((counts == lengths).all() & (ends[-1:] == total), lengths, -1)
     return TargetBatch(padded, batch.input_lengths, lengths.clamp(max=max_frames + 1))
 

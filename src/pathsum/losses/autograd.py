@@ -1,7 +1,6 @@
 """A loss's two passes as a differentiable function: called directly in eager mode, and as operators when traced."""
 
 import abc
-import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any, Generic, NoReturn, Protocol, TypeVar, get_type_hints
 
@@ -35,7 +34,7 @@ def refuse_second_derivative(ctx: Any, *grad_outputs: Any) -> NoReturn:
 
 
 def needs_grad(inputs: Tensors) -> bool:
-    return torch.is_grad_enabled() and True in [each.requires_grad for each in inputs]
+    return torch.is_grad_enabled() and (inputs[0].requires_grad or any(each.requires_grad for each in inputs))
 
 
 def _contiguous(tensors: Iterable[Tensor]) -> list[Tensor]:
@@ -44,13 +43,13 @@ def _contiguous(tensors: Iterable[Tensor]) -> list[Tensor]:
 
 
 def _save(ctx: Any, inputs: Tensors, constants: Tensors, state: Tensors) -> None:
-    ctx.counts = len(inputs), len(constants)
+    ctx.ends = len(inputs), len(inputs) + len(constants)
     ctx.save_for_backward(*inputs, *constants, *state)
 
 
-def _saved(ctx: Any) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
-    saved, (inputs, constants) = iter(ctx.saved_tensors), ctx.counts
-    return list(itertools.islice(saved, inputs)), list(itertools.islice(saved, constants)), list(saved)
+def _saved(ctx: Any) -> tuple[Tensors, Tensors, Tensors]:
+    saved, (inputs_end, constants_end) = ctx.saved_tensors, ctx.ends
+    return saved[:inputs_end], saved[inputs_end:constants_end], saved[constants_end:]
 
 
 class LossOperator(abc.ABC, Generic[Config]):
@@ -112,7 +111,7 @@ class LossOperator(abc.ABC, Generic[Config]):
             )
             return loss, results
         state = self.new_state(inputs, config)
-        if needs_grad(inputs):
+        if config.needs_grad and needs_grad(inputs):
             return _Eager.apply((self, constants, batch, state, config), *inputs), state
         return self.forward(inputs, constants, batch, state, config), state
 

@@ -21,10 +21,11 @@ class _CtcLoss(LossOperator[CtcConfig]):
     def forward(
         self, inputs: Tensors, constants: Tensors, batch: TargetBatch, state: Tensors, config: CtcConfig
     ) -> Tensor:
-        backend = kernels.load("ctc", inputs[0].device)
-        workspace = backend.prepare(*batch.tensors(), state[0], config)
+        (scores,), (records,), (targets, input_lengths, target_lengths, _) = inputs, state, batch
+        backend = kernels.load("ctc", scores.device)
+        workspace = backend.prepare(targets, input_lengths, target_lengths, records, config)
         batch.raise_if_invalid(workspace.scales)  # Before the heavy kernels, which then overlap the host.
-        loss: Tensor = backend.forward(inputs[0], state[0], workspace, config)
+        loss: Tensor = backend.forward(scores, records, workspace, config)
         return loss
 
     def backward(

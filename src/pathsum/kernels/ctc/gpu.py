@@ -220,6 +220,10 @@ class Workspace(NamedTuple):
     scratch: Tensor
     relay: Tensor
     loss: Tensor
+    sizes: tuple[int, int, int, int, int]
+    """The batch, the state's pitch, the frames, the columns and the scratch's pitch."""
+    strips: int
+    warps: int
 
 
 def prepare(
@@ -227,23 +231,23 @@ def prepare(
 ) -> Workspace:
     """Read the targets into the state. A bad utterance's scale becomes NaN."""
     batch, max_frames, vocabulary, columns, blank, _, _, reduction, _, needs_grad = config
+    sizes = batch, config.offsets()[3], max_frames, columns
     columns_kernel(
         batch * ceil_div(columns, RANKED), 4, targets, input_lengths, target_lengths, state,
-        batch, config.offsets()[3], max_frames, columns, vocabulary, blank, int(reduction == "mean"), int(needs_grad),
-        RANKED,
+        *sizes, vocabulary, blank, int(reduction == "mean"), int(needs_grad), RANKED,
     )  # fmt: skip
-    strips, chunks = recursion_shape(columns)[0], max_frames // CHUNK_FRAMES + 1
+    (strips, warps), chunks = recursion_shape(columns), max_frames // CHUNK_FRAMES + 1
+    scratch_pitch = 3 + chunks * (CHUNK_FRAMES + needs_grad * 8) * columns
     parcels = 1 + strips * (1 + needs_grad) * batch * (chunks + 1)
-    scratch = state.new_empty((batch, 3 + chunks * (CHUNK_FRAMES + needs_grad * 8) * columns))
+    scratch, loss = state.new_empty(batch * scratch_pitch), state.new_empty(batch if reduction == "none" else ())
     relay = state.new_zeros(parcels * PARCEL_WORDS) if strips > 1 else state
-    return Workspace(state[:batch], scratch, relay, state.new_empty(batch if reduction == "none" else ()))
+    return Workspace(state[:batch], scratch, relay, loss, (*sizes, scratch_pitch), strips, warps)
 
 
 def forward(scores: Tensor, state: Tensor, workspace: Workspace, config: CtcConfig) -> Tensor:
     """Fill a prepared state, and return the reduced loss."""
     batch, max_frames, vocabulary, columns, _, from_logits, _, reduction, zero_infinity, needs_grad = config
-    (_, scratch, relay, loss), (strips, warps) = workspace, recursion_shape(columns)
-    sizes = batch, config.offsets()[3], max_frames, columns, scratch.shape[1]
+    _, scratch, relay, loss, sizes, strips, warps = workspace
     scores = _readable(scores, config)
     rows, block, picks, row_warps = row_tile(vocabulary if from_logits else 0)
     logprobs_kernel(

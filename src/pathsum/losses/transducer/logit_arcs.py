@@ -62,7 +62,7 @@ def check_overwritable(logits: Tensor) -> None:
     """Raise unless the gradient may be written over the logits.
 
     The write raises their version, so autograd itself refuses any later step that saved them. These checks cover what
-    it would miss, and say early what it would say late. torch has no public form of the last, nor of a view's base.
+    it would miss, and say early what it would say late.
     """
     owner = logits if (base := logits._base) is None else base
     if owner.grad_fn is None:
