@@ -251,3 +251,8 @@ def test_the_shared_model_beats_greedy_decoding(shared, tmp_path):
         (found,) = decoder.decode(torch.tensor(clips[name])[None])
         errors += scoring.edit_distance(words, scoring.plain_words(found.text))
     assert errors < 56
+
+
+def test_sentence_boundaries_may_be_in_upper_case(build):
+    graph = build(lm=BIGRAMS.replace("s>", "S>"))
+    assert best(graph, "A | A N").cost == pytest.approx(0.6 * math.log(10), abs=2e-3)

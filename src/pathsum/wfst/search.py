@@ -103,23 +103,19 @@ class SearchBatch:
     @staticmethod
     def start(context: Context, frames: Array, boosts: list[Boost | None]) -> "SearchBatch":
         """Streams before their first frame, each with capacity for about so many frames of a narrow search."""
-        tables, streams = context.graph.tensors, _records(np.repeat(_as_rows(context.template), len(frames), 0))
-        backend = kernels.load("wfst", tables.arcs.device)
+        streams = _records(np.repeat(_as_rows(context.template), len(frames), 0))
+        backend = kernels.load("wfst", context.graph.device)
         soft_limit = backend.HISTORY_SOFT_LIMIT
-        streams["history_capacity"] = np.minimum(frames * NODES_PER_FRAME, soft_limit).clip(MIN_CAPACITY)
-        histories = backend.buffer(tables.arcs, int(streams["history_capacity"].sum()), 4)
-        streams["history"] = histories.data_ptr() + 16 * (
-            np.cumsum(streams["history_capacity"]) - streams["history_capacity"]
-        )
+        streams["history_capacity"] = sizes = np.minimum(frames * NODES_PER_FRAME, soft_limit).clip(MIN_CAPACITY)
+        histories = backend.buffer(context.graph.tensors.arcs, int(sizes.sum()), 4)
+        streams["history"] = histories.data_ptr() + 16 * (np.cumsum(sizes) - sizes)
         stream_buffers = [Buffers(histories, boost) for boost in boosts]
         if any(boosts):
             for name, values in Boost.record_fields(boosts).items():
                 streams[name] += values
         if context.lattice_beam is not None:
-            streams["link_capacity"] = np.minimum(frames * LINKS_PER_FRAME, soft_limit).clip(MIN_CAPACITY)
-            links = [
-                backend.buffer(histories, LINK_COLUMNS, capacity) for capacity in streams["link_capacity"].tolist()
-            ]
+            streams["link_capacity"] = sizes = np.minimum(frames * LINKS_PER_FRAME, soft_limit).clip(MIN_CAPACITY)
+            links = [backend.buffer(histories, LINK_COLUMNS, size) for size in sizes.tolist()]
             streams["links"] = list(map(Tensor.data_ptr, links))
             for buffers, own in zip(stream_buffers, links, strict=True):
                 buffers.links = own
@@ -156,10 +152,9 @@ class SearchBatch:
         is_alive = streams["status"] == READY
         totals *= is_alive
         joined, ends = np.empty((totals.sum(), 3), np.int32), np.cumsum(totals) - totals
+        append = kernels.on_host("wfst.cpu_paths").append_pieces
         for which, steps, firsts, counts in pieces:
-            kernels.on_host("wfst.cpu_paths").append_pieces(
-                joined, ends, which, steps, firsts, counts * is_alive[which]
-            )
+            append(joined, ends, which, steps, firsts, counts * is_alive[which])
         return Paths(joined, totals), released * is_alive
 
     def _launch(self, which: Array, scores: Tensor) -> tuple[Array, Array]:
@@ -202,32 +197,33 @@ class SearchBatch:
         for index, frame_before in zip(waiting.tolist(), frames_before.tolist(), strict=True):
             stream, buffers = self.streams[index], self.stream_buffers[index]
             laps_left = (stream["end_frame"] - stream["frame"]) / max(stream["frame"] - frame_before, 1)
-            used = stream["num_nodes"] + stream["num_tokens"]
-            if stream["status"] == HISTORY_FULL and (
-                capacity := self._enlarged(stream, stream["history_capacity"], used, laps_left)
-            ):
-                first = (stream["history"] - buffers.history.data_ptr()) // 16
-                old, buffers.history = buffers.history, self._kernels.buffer(buffers.history, capacity, 4)
-                buffers.history[:used] = old[first : first + used]
-                stream["history"], stream["history_capacity"] = buffers.history.data_ptr(), capacity
-            used = stream["num_links"]
-            if stream["status"] == LINKS_FULL and (
-                capacity := self._enlarged(stream, stream["link_capacity"], used, laps_left)
-            ):
-                assert buffers.links is not None
-                old, buffers.links = buffers.links, self._kernels.buffer(buffers.links, LINK_COLUMNS, capacity)
-                buffers.links[:, :used] = old[:, :used]
-                stream["links"], stream["link_capacity"] = buffers.links.data_ptr(), capacity
+            if stream["status"] == HISTORY_FULL:
+                self._grow_history(stream, buffers, laps_left)
+            elif stream["status"] == LINKS_FULL:
+                self._grow_links(stream, buffers, laps_left)
             if stream["status"] != READY:
                 stream["repeated_frames"] += 1
                 stream["status"] = READY if stream["peak_candidates"] <= MAX_SCRATCH else TOO_WIDE
 
+    def _grow_history(self, stream: Any, buffers: Buffers, laps_left: float) -> None:
+        old, used = buffers.history, stream["num_nodes"] + stream["num_tokens"]
+        if capacity := self._enlarged(stream, stream["history_capacity"], used, laps_left):
+            first = (stream["history"] - old.data_ptr()) // 16
+            buffers.history = self._kernels.buffer(old, capacity, 4)
+            buffers.history[:used] = old[first : first + used]
+            stream["history"], stream["history_capacity"] = buffers.history.data_ptr(), capacity
+
+    def _grow_links(self, stream: Any, buffers: Buffers, laps_left: float) -> None:
+        old, used = buffers.links, stream["num_links"]
+        if old is not None and (capacity := self._enlarged(stream, stream["link_capacity"], used, laps_left)):
+            buffers.links = links = self._kernels.buffer(old, LINK_COLUMNS, capacity)
+            links[:, :used] = old[:, :used]
+            stream["links"], stream["link_capacity"] = links.data_ptr(), capacity
+
     def _enlarged(self, stream: Any, capacity: int, used: int, laps_left: float) -> int | None:
         """A new size for a buffer that has just been cleared out, if it is still half full or would soon fill again."""
-        wanted = max(
-            2 * (used + 2 * stream["peak_candidates"]),
-            min(1.25 * capacity * laps_left, self._kernels.HISTORY_SOFT_LIMIT),
-        )
+        expected = min(1.25 * capacity * laps_left, self._kernels.HISTORY_SOFT_LIMIT)
+        wanted = max(2 * (used + 2 * stream["peak_candidates"]), expected)
         if wanted > 2**30:
             raise MemoryError("a search holds more than 2**29 paths that are still open: lower its beams")
         return _power_of_two(wanted) if wanted > capacity else None

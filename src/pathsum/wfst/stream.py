@@ -1,6 +1,6 @@
 """A search that is fed its frames a few at a time.
 
-A stream owns its record and its logs, and kernels reach them by address. So a step of thousands of streams spends
+A stream owns its record and its steps, and kernels reach them by address. So a step of thousands of streams spends
 almost no Python on each, and a stream that is dropped needs no one told.
 """
 
@@ -56,7 +56,7 @@ class Stream:
         raise TypeError("a stream cannot be copied or pickled")
 
     def _reserve(self, record: Array, steps: int, symbols: int) -> None:
-        """Make room for twice so many."""
+        """Double the capacity that these counts need."""
         for table, size in [(self._steps, 6 * steps), (self._symbols, 2 * symbols)]:
             table.frombytes(bytes(4 * max(size - len(table), 0)))
         record["steps"], record["step_capacity"] = self._steps.buffer_info()[0], len(self._steps) // 3
@@ -74,10 +74,8 @@ def _move_records(records: Array, addresses: Array, *, outward: bool) -> None:
 
 def _gather(context: Context, streams: Sequence[Stream]) -> tuple[SearchBatch, Array]:
     """With their records' addresses."""
-    stream_buffers = [
-        s._buffers for s in streams if type(s) is Stream and s._context is context and s._buffers is not None
-    ]
-    for index, stream in enumerate(streams) if len(stream_buffers) < len(streams) else ():
+    buffers = [s._buffers for s in streams if type(s) is Stream and s._context is context and s._buffers is not None]
+    for index, stream in enumerate(streams) if len(buffers) < len(streams) else ():
         if type(stream) is not Stream:
             raise TypeError(f"streams[{index}] must be a Stream, not {type(stream).__name__}")
         if stream._context is not context or stream._end_reason:
@@ -86,20 +84,19 @@ def _gather(context: Context, streams: Sequence[Stream]) -> tuple[SearchBatch, A
     if not np.diff(np.sort(addresses)).all():
         raise ValueError("streams holds one stream twice")
     _move_records(records, addresses, outward=False)
-    return SearchBatch(context, records, stream_buffers), addresses
+    return SearchBatch(context, records, buffers), addresses
 
 
 def advance(context: Context, streams: Sequence[Stream], scores: Tensor, lengths: Array) -> Partials:
-    search_batch, addresses = _gather(context, streams)
-    records, word_table = search_batch.streams, context.graph.word_table
+    batch, addresses = _gather(context, streams)
+    records, word_table = batch.streams, context.graph.word_table
     for index in np.flatnonzero(records["frame"] + lengths > MAX_FRAMES).tolist():
         raise ValueError(f"stream {index} would have more than {MAX_FRAMES:,} frames: finish it, and open a new one")
     try:
-        best, released = search_batch.advance(scores, lengths, finish=False)
+        best, released = batch.advance(scores, lengths, finish=False)
         steps, symbols = records["num_steps"] + released, records["num_symbols"] + 2 * released
-        for index in np.flatnonzero(
-            (steps > records["step_capacity"]) | (symbols > records["symbol_capacity"])
-        ).tolist():
+        is_full = (steps > records["step_capacity"]) | (symbols > records["symbol_capacity"])
+        for index in np.flatnonzero(is_full).tolist():
             streams[index]._reserve(records[index], steps[index], symbols[index])
         tails, summary = np.empty(2 * len(best.steps), np.int32), np.empty((3, len(streams)), np.int64)
         kernels.on_host("wfst.cpu_paths").update_partials(
@@ -114,20 +111,20 @@ def advance(context: Context, streams: Sequence[Stream], scores: Tensor, lengths
 
 
 def finish(context: Context, streams: Sequence[Stream]) -> list[Hypothesis]:
-    search_batch, _ = _gather(context, streams)
-    check_width(search_batch.streams)
+    batch, _ = _gather(context, streams)
+    check_width(batch.streams)
     if not streams:
         return []
     try:
-        tails, _ = search_batch.advance(*context.no_frames(len(streams)), finish=True)
-        num_steps = search_batch.streams["num_steps"] * (search_batch.streams["status"] == READY)
-        histories = (
+        tails, _ = batch.advance(*context.no_frames(len(streams)), finish=True)
+        num_steps = batch.streams["num_steps"] * (batch.streams["status"] == READY)
+        released = (
             np.frombuffer(s._steps, np.int32, 3 * count).reshape(-1, 3)
             for s, count in zip(streams, num_steps, strict=True)
         )
-        parts = zip(histories, np.split(tails.steps, np.cumsum(tails.counts)[:-1]), strict=True)
+        parts = zip(released, np.split(tails.steps, np.cumsum(tails.counts)[:-1]), strict=True)
         best = Paths(np.concatenate([part for pair in parts for part in pair]), num_steps + tails.counts)
     finally:
         for stream in streams:
             stream._end("has finished")
-    return hypotheses(search_batch, best)
+    return hypotheses(batch, best)

@@ -61,7 +61,7 @@ def _vector(body: Array, states: int) -> tuple[Array, Array, Array]:
     """A file that was written to a pipe has −1 states: it does not say how many."""
     words = body[: len(body) // 4 * 4].view(np.int32)
     if 3 * states > len(words):
-        raise ValueError(f"is cut short: its header claims {states:,} states, and it has no room for them")
+        raise ValueError(f"is cut short: its header claims {states:,} states, more than its size allows")
     finals = np.empty(states if states >= 0 else len(words) // 3, np.int32)
     sources, arcs = np.empty(len(words) // 4, np.int32), np.empty((len(words) // 4, 4), np.int32)
     found, count, used = host_kernels().unpack_vector(words, finals, sources, arcs)
