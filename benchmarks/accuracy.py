@@ -9,7 +9,8 @@ import torch
 
 from benchmarks import decoding, peers
 from pathsum import cli
-from pathsum.speech import scoring, transcript
+from pathsum.speech.decoding import greedy_words
+from pathsum.speech import wer
 from pathsum.text.vocabulary import Vocabulary
 from pathsum.wfst import Decoder, Graph
 
@@ -52,7 +53,7 @@ def report(title, decoder, clips, references):
     for rows, reference in zip(clips, references, strict=True):
         (found,) = decoder.decode(torch.tensor(rows)[None])
         words = found.lattice.nbest(1)[0].spellings
-        errors = errors + scoring.edit_distance(reference, words)
+        errors = errors + wer.word_errors(reference, words)
         oracle = oracle + found.lattice.oracle_errors(reference)
         blocks = difflib.SequenceMatcher(None, words, reference, autojunk=False).get_matching_blocks()
         are_right += [any(first <= i < first + size for first, _, size in blocks) for i in range(len(words))]
@@ -65,12 +66,12 @@ def report(title, decoder, clips, references):
 
 def main():
     named = np.load(decoding.SHARED / "speech" / "emissions.npz")
-    listed = scoring.read_references(decoding.SHARED / "speech" / "text", list(named))
+    listed = wer.read_references(decoding.SHARED / "speech" / "text", list(named))
     clips, references = list(named.values()), [[word.upper() for word in words] for words in listed]
     greedy = (
-        [word for word, _ in transcript.greedy_words(Vocabulary.read(TOKENS), torch.tensor(rows))[0]] for rows in clips
+        [word for word, _ in greedy_words(Vocabulary.read(TOKENS), torch.tensor(rows).argmax(1))[0]] for rows in clips
     )
-    print(f"greedy: {sum(map(scoring.edit_distance, references, greedy))} errors in {sum(map(len, references))} words")
+    print(f"greedy: {sum(map(wer.word_errors, references, greedy))} errors in {sum(map(len, references))} words")
     report("the closed graph, scale 1", Decoder(decoding.graph("cpu"), lattice_beam=6), clips, references)
     if package := peers.kaldi_decoder():
         print(f"LatticeSimpleDecoder on it: oracle {sum(kaldis_oracle(package, clips, references))}")

@@ -12,7 +12,8 @@ import numpy as np
 from benchmarks import peers
 from benchmarks.decoding import SHARED
 from pathsum import speech
-from pathsum.speech import audio, cutting
+from pathsum.speech import audio
+from pathsum.speech.clips import cut
 
 FRAME_SECONDS, RATE, DRAWS = 0.02, 16_000, 4
 CASES = {
@@ -38,7 +39,7 @@ def clips(shared):
 
 
 def recordings():
-    return [audio.read_audio(SHARED / "speech" / "audio" / f"{name}.flac", RATE) for name in clips(SHARED)]
+    return [audio.read(SHARED / "speech" / "audio" / f"{name}.flac", RATE).samples for name in clips(SHARED)]
 
 
 def lines_of(shared, offsets):
@@ -116,7 +117,7 @@ def report_cuts(aligner, samples, lines):
             file.setparams((1, 2, RATE, 0, "NONE", ""))
             file.writeframes(audio.as_pcm(samples))
         found = aligner.align(f"{folder}/all.wav", text_of(lines))
-        kept, _ = cutting.cut(found, Path(folder), 0)
+        kept, _ = cut(found, Path(folder), 0)
         again = [aligner.align(f"{folder}/all-{clip.number:04}.wav", clip.line.text).lines[0] for clip in kept]
     before, after = ([[c for w in line.words for c in w.characters] for line in side] for side in (found.lines, again))
     whole = sum(line.spoken and len(a) == len(b) for line, a, b in zip(again, after, before, strict=True))
@@ -128,7 +129,7 @@ def report_cuts(aligner, samples, lines):
 def main():
     parts = recordings()
     model = (aligner := speech.Aligner(device="cpu"))._model
-    scores, tokens = model.emissions(np.concatenate(parts)), list(model.speller.tokens.names)
+    scores, tokens = model.emissions(np.concatenate(parts)), list(model.vocabulary.names)
     lines = lines_of(SHARED, np.cumsum([0, *map(len, parts)]) / RATE)
     print("| text | | within 40 ms | worst | unspoken lines marked | spoken lines marked |\n" + "| --- " * 6 + "|")
     for case, changes in CASES.items():

@@ -24,6 +24,23 @@ def piece_tokenizer():
     return transformers.PreTrainedTokenizerFast(tokenizer_object=model, unk_token="<unk>", pad_token="<pad>")
 
 
+def sentence_tokenizer(kind):
+    """Only its pieces for "the" and "ends" are longer than a character or a byte."""
+    if kind == "byte level":
+        singles, merges = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet()), ["t h", "th e", "Ġ e", "Ġe n", "Ġ c"]
+        splitter = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    elif kind == "byte fallback":
+        singles, merges = [*"▁thecafnds", *(f"<0x{byte:02X}>" for byte in range(256))], ["▁ t", "▁t h", "▁ e"]
+        splitter = tokenizers.pre_tokenizers.Metaspace()
+    else:
+        singles, merges, splitter = list(" thecafnds日本語é"), [], None
+    names = ["<pad>", *singles, *(merge.replace(" ", "") for merge in merges)]
+    vocab, pairs = {name: i for i, name in enumerate(names)}, [tuple(merge.split()) for merge in merges]
+    model = tokenizers.Tokenizer(tokenizers.models.BPE(vocab, pairs, byte_fallback=True))
+    model.pre_tokenizer = splitter
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=model, pad_token="<pad>")
+
+
 def mel_model_with_adapter(folder):
     config = transformers.Wav2Vec2BertConfig(
         vocab_size=16, pad_token_id=15, add_adapter=True, output_hidden_size=16, **TINY

@@ -40,14 +40,14 @@ def commands_of(page):
 @pytest.fixture(scope="module")
 def load_model():
     """The examples share one real model, which hears the same samples once."""
-    from pathsum.speech.model import AcousticModel
+    from pathsum.speech.models.ctc import CtcModel
 
     @functools.cache
-    def load(name, device):
-        model = AcousticModel(name, device)
-        listen = model.scores
+    def load(name, device, language):
+        model = CtcModel(name, device, language)
+        listen = model.forward
         remembered = functools.cache(lambda data: listen(np.frombuffer(data, np.float32)))
-        model.scores = lambda samples: remembered(samples.tobytes())
+        model.forward = lambda samples: remembered(samples.tobytes())
         return model
 
     return load
@@ -57,8 +57,8 @@ def load_model():
 def _in_a_clone(tmp_path, monkeypatch, load_model):
     shutil.copytree(tables.ROOT / "examples", tmp_path / "examples")
     monkeypatch.chdir(tmp_path)
-    for user in ("aligner", "transcriber"):
-        monkeypatch.setattr(f"pathsum.speech.{user}.AcousticModel", load_model)
+    for user in ("models.ctc", "transcriber"):
+        monkeypatch.setattr(f"pathsum.speech.{user}.CtcModel", load_model)
 
 
 @pytest.mark.usefixtures("_in_a_clone")
@@ -71,16 +71,16 @@ def test_a_pages_examples_run_in_order(page):
 @pytest.mark.usefixtures("_in_a_clone")
 @pytest.mark.parametrize("page", list(filter(commands_of, PAGES)), ids=lambda page: page.name)
 def test_a_pages_commands_run_in_order(page, monkeypatch, capsys):
-    """Ray, which has its own test, gives way to one process, and ffmpeg to the sample's first two seconds."""
+    """Workers, which have their own test, give way to one process, and ffmpeg to the sample's first two seconds."""
     from pathsum.speech import audio
-    from pathsum.speech.corpus import on_ray, work
+    from pathsum.speech.corpus import parallel, worker
 
-    monkeypatch.setattr(on_ray, "on_ray", lambda tasks, settings, **_: work.in_one_process(tasks, settings))
+    monkeypatch.setattr(parallel, "in_processes", lambda batches, config, **_: worker.in_one_process(batches, config))
     np.save("scores.npy", hearing(re.sub(r"[^A-Z ]", "", text_of(Path("examples/sample.txt")).upper())))
     Path("tokens.txt").write_text("\n".join(LETTERS))
     for words in commands_of(page):
         if words[0] == "ffmpeg":
-            samples = audio.as_pcm(audio.read_audio(Path(words[words.index("-i") + 1]), 16_000)[:32_000])
+            samples = audio.as_pcm(audio.read(Path(words[words.index("-i") + 1]), 16_000).samples[:32_000])
             monkeypatch.setattr(sys, "stdin", SimpleNamespace(buffer=io.BufferedReader(io.BytesIO(samples))))
             words = words[words.index("|") + 1 :]
         assert words[0] == "pathsum"

@@ -6,11 +6,11 @@ LETTERS = ["<blk>", "|", *"ABCDEFGHIJKLMNOPQRSTUVWXYZ'"]
 FRAME_SECONDS = 0.02
 
 
-def hearing(tokens, names=LETTERS):
+def hearing(tokens, names=LETTERS, space="|"):
     """Each token takes a frame and is followed by two of blank. A full stop is a second of blank."""
     path = [0] * 10
     for token in tokens:
-        path += [0] * 50 if token == "." else [names.index("|" if token == " " else token), 0, 0]
+        path += [0] * 50 if token == "." else [names.index(space if token == " " else token), 0, 0]
     return (12.0 * torch.eye(len(names))[path + [0] * 10]).log_softmax(1)
 
 

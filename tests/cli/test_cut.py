@@ -1,12 +1,14 @@
 import json
+import shutil
 import wave
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 from pathsum.cli import main
 from tests.clips import read_clips
-from tests.recordings import write_audio
+from tests.recordings import read_audio, write_audio
 from tests.utterances import LETTERS, hearing
 
 speech = pytest.importorskip("pathsum.speech", exc_type=ImportError)
@@ -61,7 +63,41 @@ def test_a_saved_alignment_is_cut_and_the_manifest_keeps_other_recordings(call, 
     ]
     first, second = capsys.readouterr().err.splitlines()[-2:]
     assert "short.wav: lasts 1.00 s, but a.json is of" in first
-    assert "was not written by `pathsum cut`" in second
+    assert "manifest.jsonl: exists, and is not pathsum's own" in second
+
+
+def test_cutting_again_removes_our_stale_clips_and_nothing_else(call):
+    assert main(["cut", *call[1], "-o", "first", "--min-confidence", "0"]) == 0
+    shutil.copytree("first", "clips", copy_function=shutil.copy)
+    Path("clips/call-0099.wav").write_text("mine")
+    assert main(["cut", *call[1], "-o", "clips", "--min-confidence", "0.9"]) == 0
+    assert sorted(path.stem for path in Path("clips").glob("*.wav")) == ["call-0001", "call-0004", "call-0099"]
+    assert [entry["source"] for entry in manifest(Path("clips"))] == ["../call.wav"] * 2
+
+
+@pytest.mark.parametrize(
+    ("name", "old", "new"),
+    [("call-0001.wav", b"WAVE", b"wave"), ("manifest.jsonl", b"Good", b"Fine"), ("call-0003.wav", b"", b"mine")],
+)
+def test_what_the_user_edited_or_put_there_is_not_cut_over(call, capsys, name, old, new):
+    assert main(["cut", *call[1], "-o", "clips", "--min-confidence", "0.9"]) == 0
+    path, again = Path("clips", name), ["cut", *call[1], "-o", "clips", "--min-confidence", "0"]
+    path.write_bytes(path.read_bytes().replace(old, new) if old else new)
+    before = {each: each.read_bytes() for each in Path("clips").iterdir()}
+    assert main(again) == 1
+    assert name in capsys.readouterr().err
+    assert {each: each.read_bytes() for each in Path("clips").iterdir()} == before
+    assert (main([*again, "--overwrite"]), path.read_bytes() != before[path]) == (0, True)
+
+
+@pytest.mark.slow
+def test_no_line_of_a_true_text_is_left_out(shared, tmp_path):
+    clips = read_clips(shared)
+    parts = [read_audio(shared / "speech" / "audio" / f"{name}.flac") for name in clips]
+    write_audio(tmp_path / "all.flac", np.concatenate(parts), 16000, "flac")
+    (tmp_path / "all.txt").write_text("\n".join(clip.text for clip in clips.values()))
+    assert main(["cut", f"{tmp_path}/all.flac", f"{tmp_path}/all.txt", "-o", f"{tmp_path}/clips"]) == 0
+    assert [entry["text"] for entry in manifest(tmp_path / "clips")] == [clip.text for clip in clips.values()]
 
 
 def test_emissions_need_no_audio_and_must_fit_what_is_given(call, capsys):
@@ -73,7 +109,7 @@ def test_emissions_need_no_audio_and_must_fit_what_is_given(call, capsys):
 
 def test_clips_of_real_speech_align_again_with_all_their_letters(shared, tmp_path):
     clips = sorted(read_clips(shared).items(), key=lambda clip: clip[1].spans[-1])[:4]
-    parts = [speech.audio.read_audio(shared / "speech" / "audio" / f"{name}.flac", 16000) for name, _ in clips]
+    parts = [read_audio(shared / "speech" / "audio" / f"{name}.flac", 16000) for name, _ in clips]
     write_audio(tmp_path / "all.flac", np.concatenate(parts), 16000, "flac")
     (tmp_path / "all.txt").write_text("\n".join(clip.text for _, clip in clips))
     assert (

@@ -243,7 +243,7 @@ def test_mangled_tokens_and_lexicons_are_refused_or_give_columns(tmp_path):
 
 @pytest.mark.slow
 def test_the_shared_model_beats_greedy_decoding(shared, tmp_path):
-    scoring = pytest.importorskip("pathsum.speech.scoring")
+    scoring = pytest.importorskip("pathsum.speech.wer")
     assert main(["graph", "build", "--lm", str(shared / "graph" / "lm.arpa.gz"), "-o", str(tmp_path / "g")]) == 0
     clips = np.load(shared / "speech" / "emissions.npz")
     decoder, errors = Decoder(Graph.read(tmp_path / "g")), 0

@@ -10,11 +10,11 @@ import pytest
 from pathsum.cli import main
 from pathsum.wfst import Graph
 from tests.clips import FRAME_SECONDS, SILLY, read_clips
-from tests.recordings import SAMPLE
+from tests.recordings import SAMPLE, read_audio
 from tests.utterances import aligned
 
 speech = pytest.importorskip("pathsum.speech")
-transcripts, scoring = (pytest.importorskip(f"pathsum.speech.{name}") for name in ("output.transcripts", "scoring"))
+transcripts, wer = (pytest.importorskip(f"pathsum.speech.{name}") for name in ("formats.transcripts", "wer"))
 
 
 @pytest.fixture
@@ -68,7 +68,11 @@ def test_alternatives_lattices_confidences_and_boosts(silly, small_graph, tmp_pa
     assert all(each["cost"] == pytest.approx(each["graph_cost"] + each["acoustic_cost"]) for each in saved["nbest"])
     assert (tmp_path / "new" / f"{SILLY}.lat").read_text().startswith(f"{SILLY} \n")
     assert "\nmeen 4\n" in (tmp_path / "new" / "words.txt").read_text()
-    assert main([*options, "--format", "ctm"]) == 0
+    (mine := tmp_path / "new" / f"{SILLY}.dot").write_text("mine")
+    again = [*options, "--format", "ctm", "--lattice-dir", str(mine.parent), "--lattice-format", "graphviz"]
+    assert (main(again), mine.read_text()) == (1, "mine")
+    assert main([*again, "--overwrite"]) == 0
+    assert sorted(path.name for path in mine.parent.iterdir()) == [mine.name, "words.txt"]
     confidences = [float(line.split()[5]) for line in capsys.readouterr().out.splitlines()]
     assert confidences == pytest.approx([word["confidence"] for word in saved["words"]], abs=1e-3)
     assert 0.3 < min(confidences) < 1
@@ -93,7 +97,7 @@ class Trickle(io.BufferedReader):
 @pytest.mark.parametrize("has_graph", [False, True])
 def test_a_stream_prints_words_before_it_ends(silly, small_graph, monkeypatch, capsys, has_graph):
     rate = 16_000 if has_graph else 22_050
-    samples = pytest.importorskip("pathsum.speech.audio").read_audio(silly, rate)
+    samples = read_audio(silly, rate)
     joined = np.concatenate([samples, np.random.default_rng(0).normal(0, 1e-3, 3 * rate), samples[: rate * 11 // 10]])
     capsys.readouterr()
     source = Trickle((joined * 32767).astype("<i2").tobytes(), capsys)
@@ -121,7 +125,7 @@ def test_words_stay_text_in_each_format():
     timed = [("<i>", 0.0, 0.5), ("a-->b", 0.5, 1.0), ("new\nyork", 3661.25, 3662.0)]
     transcript = speech.Transcript(tuple(speech.HeardWord(*word, 1.0) for word in timed))
     written = {
-        kind: transcripts.write(kind, "x", transcript, True, seconds=3662.2) for kind in ("text", "json", "ctm", "srt")
+        kind: transcripts.render(kind, "x", transcript, True, seconds=3662.2) for kind in ("text", "json", "ctm", "srt")
     }
     assert written["text"] == "<i> a-->b new york\n"
     assert [word["word"] for word in json.loads(written["json"])["words"]] == [word for word, _, _ in timed]
@@ -135,23 +139,23 @@ def test_a_transcripts_cues_are_those_of_its_alignment(tmp_path):
     said = "good day to you all . . " + "the words go on and on without a pause " * 4
     (found := aligned(said, said.replace(" .", ""))).save(tmp_path / "a.srt")
     transcript = speech.Transcript(tuple(speech.HeardWord(w.word, w.start, w.end, w.score) for w in found.words))
-    written = transcripts.write("srt", "a", transcript, True, seconds=found.end)
+    written = transcripts.render("srt", "a", transcript, True, seconds=found.end)
     assert written == (tmp_path / "a.srt").read_text()
     assert written.count("-->") > 2
-    assert transcripts.write("srt", "a", speech.Transcript(()), True, seconds=1) == ""
+    assert transcripts.render("srt", "a", speech.Transcript(()), True, seconds=1) == ""
 
 
 @pytest.mark.parametrize(
     ("reference", "heard", "errors"), [("", "ab", 2), ("ab", "", 2), ("kitten", "sitting", 3), ("abcd", "bcda", 2)]
 )
-def test_edit_distance(reference, heard, errors):
-    assert scoring.edit_distance(reference, heard) == errors
+def test_word_errors(reference, heard, errors):
+    assert wer.word_errors(reference, heard) == errors
 
 
 def test_one_recordings_reference_needs_no_name(tmp_path):
     for text in ("Hello,\nworld.\n", "other words\ntake1 hello world\n"):
         (tmp_path / "text").write_text(text)
-        assert scoring.read_references(tmp_path / "text", ["take1"]) == [["hello", "world"]]
+        assert wer.read_references(tmp_path / "text", ["take1"]) == [["hello", "world"]]
 
 
 @pytest.mark.parametrize(
@@ -161,6 +165,7 @@ def test_one_recordings_reference_needs_no_name(tmp_path):
         ([SAMPLE, "text"], "text: is damaged, or is not audio"),
         ([SAMPLE, SAMPLE], "is the name of 2 of the recordings"),
         ([SAMPLE, "text", "--format", "srt"], "holds one recording"),
+        ([SAMPLE, "--language", "de"], "the model has no adapters"),
         ([SAMPLE, "--beam", "3"], "--beam needs --graph"),
         (["-"], "--stream goes with - as the only AUDIO"),
         ([SAMPLE, "--graph", "text", "--nbest", "2", "--format", "ctm"], "--nbest goes with --format json"),

@@ -18,7 +18,7 @@ from tests.graphs import frames
 
 SAMPLES = Path(__file__).with_name("samples")
 FOLDER = "/audio"
-"""Where the samples say that their recording is."""
+"""Where the samples with absolute paths say that their recording is."""
 
 
 @pytest.fixture(autouse=True)
@@ -27,7 +27,7 @@ def _in_a_new_folder(tmp_path, monkeypatch):
 
 
 def check(written, sample):
-    assert Path(written).read_bytes().replace(os.getcwdb(), FOLDER.encode()) == (SAMPLES / sample).read_bytes()
+    assert Path(written).read_bytes() == (SAMPLES / sample).read_bytes()
 
 
 def restore(sample, path):
@@ -47,7 +47,8 @@ def alignment(speech):
         sound.setparams((2, 2, 8000, 7040, "NONE", ""))
         sound.writeframes(np.zeros((7040, 2), np.int16).data)
     os.utime("a.wav", (10**9, 10**9))
-    return speech.Alignment.load(SAMPLES / "alignment-1.json")
+    restore("alignment-1.json", "stored.json")
+    return speech.Alignment.load("stored.json")
 
 
 @pytest.fixture
@@ -72,9 +73,10 @@ def test_an_alignment(speech, alignment):
     assert (alignment.words[1].reading, alignment.words[1].characters[1].start) == ("two", 0.44)
     assert [(line.spoken, len(line.words)) for line in alignment.lines] == [(True, 2), (False, 1)]
     assert alignment.gaps == (speech.Gap(0.62, 0.7, "SO"),)
-    assert alignment.audio == speech.Recording(f"{FOLDER}/a.wav", 8000, 7040, 2, 1)
+    assert alignment.audio == speech.Recording(os.path.abspath("a.wav"), 8000, 7040, 2, 1)
     alignment.save("again.json")
-    check("again.json", "alignment-1.json")
+    check("again.json", "alignment-1-relative.json")
+    assert speech.Alignment.load("again.json") == alignment
 
 
 def test_an_alignment_of_bare_words(speech):
@@ -95,10 +97,10 @@ def test_a_lattice_in_the_formats_of_others(lattice, ending):
 
 
 def test_a_transcript(speech, lattice):
-    from pathsum.speech.output import transcripts
+    from pathsum.speech.formats import transcripts
 
     transcript = speech.Transcript((speech.HeardWord("two", 0.0, 0.04, 0.5, 0.625),), True, lattice)
-    Path("a.jsonl").write_bytes(transcripts.write("json", "a", transcript, True, 2).encode())
+    Path("a.jsonl").write_bytes(transcripts.render("json", "a", transcript, True, 2).encode())
     check("a.jsonl", "transcript-1.jsonl")
 
 
@@ -106,39 +108,44 @@ def test_a_transcript(speech, lattice):
 def test_the_manifest_of_clips():
     shutil.copy(SAMPLES / "alignment-1.json", "a.json")
     assert main(["cut", "a.wav", "a.json", "-o", "new"]) == 0
-    check("new/manifest.jsonl", "clips-1.jsonl")
+    check("new/manifest.jsonl", "clips-1-checksum.jsonl")
     restore("clips-1.jsonl", "old/manifest.jsonl")
+    shutil.copy("new/a-1-0001.wav", "old")
     assert main(["cut", "a.wav", "a.json", "-o", "old", "--channel", "0"]) == 0
-    kept, _ = Path("old/manifest.jsonl").read_bytes().splitlines()
-    assert kept + b"\n" == Path("new/manifest.jsonl").read_bytes()
+    kept, _ = map(json.loads, Path("old/manifest.jsonl").read_bytes().splitlines())
+    assert kept == json.loads((SAMPLES / "clips-1.jsonl").read_bytes()) | {"source": "../a.wav"}
+    assert main(["cut", "a.wav", "a.json", "-o", "old"]) == 0
 
 
 @pytest.fixture
 def align_corpus(alignment, monkeypatch):
-    """Runs the command as if in FOLDER, with a model that gives the stored alignment and a warning."""
-    from pathsum.speech.corpus import store, work
-
-    def moved(*parts, digest=store._digest):
-        return digest(*json.loads(json.dumps(parts, default=str).replace(os.getcwd(), FOLDER)))
-
+    """Runs the command with a model that gives the stored alignment and a warning."""
     found = dataclasses.replace(alignment, warnings=("a warning",))
-    monkeypatch.setattr(store, "_digest", moved)
-    monkeypatch.setattr(work, "in_one_process", lambda tasks, settings: ((i, found) for task in tasks for i in task))
+    monkeypatch.setattr("pathsum.speech.corpus.store.pathsum_revision", lambda: "1")
+    monkeypatch.setattr("pathsum.speech.models.ctc.revision_of", lambda name: "1")
+    monkeypatch.setattr(
+        "pathsum.speech.corpus.worker.in_one_process", lambda batches, config: ((i, found) for b in batches for i in b)
+    )
     Path("list.csv").write_text("id,audio,text,channel\na,a.wav,Go 2,1\nb,a.wav,,1\n")
     return lambda *options: main(["align-corpus", "list.csv", "-o", "out", *options])
 
 
 def test_the_results_of_a_corpus(speech, align_corpus, alignment):
     assert align_corpus() == 1
-    check("out/a.json", "result-1.json")
+    check("out/a.json", "result-1-checksum.json")
     check("out/_summary.json", "summary-1.json")
     assert speech.Alignment.load(SAMPLES / "result-1.json").lines == alignment.lines
 
 
-def test_a_run_resumes_from_a_stored_result(align_corpus, capsys):
-    restore("result-1.json", "out/a.json")
+@pytest.mark.parametrize(("sample", "reused"), [("result-1.json", 0), ("result-1-checksum.json", 1)])
+def test_a_run_knows_a_stored_result_and_its_other_formats(align_corpus, capsys, sample, reused):
+    """One of another pathsum is done again."""
+    restore(sample, "out/a.json")
+    restore("summary-1.json", "out/_summary.json")
+    restore("alignment.ctm", "out/a.ctm")
     assert align_corpus("--format", "ctm") == 1
-    assert "0 aligned, 1 finished before" in capsys.readouterr().out
+    assert f"{1 - reused} aligned, {reused} finished before" in capsys.readouterr().out
+    assert sorted(path.name for path in Path("out").glob("a.*")) == ["a.ctm", "a.json"]
     check("out/a.ctm", "alignment.ctm")
 
 

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from tests.clips import FRAME_SECONDS, SILLY, read_clips
+from tests.recordings import read_audio, write_video
 from tests.utterances import aligned
 
 speech = pytest.importorskip("pathsum.speech", exc_type=ImportError)
@@ -15,14 +16,14 @@ speech = pytest.importorskip("pathsum.speech", exc_type=ImportError)
 def aligner():
     """Many tests align other texts with the same clips, so the model hears each window once."""
     made, heard = speech.Aligner(), {}
-    listen = made._model.scores
+    listen = made._model.forward
 
     def scores(samples):
         if (key := samples.tobytes()) not in heard:
             heard[key] = listen(samples)
         return heard[key]
 
-    made._model.scores = scores
+    made._model.forward = scores
     return made
 
 
@@ -55,7 +56,7 @@ def test_word_times_are_the_expected_ones(align, shared, emissions, tokens):
 @pytest.mark.slow
 def test_long_audio_does_not_drift(aligner, shared):
     clips, reports = list(read_clips(shared).items())[:8], []
-    parts = [speech.audio.read_audio(shared / "speech" / "audio" / f"{name}.flac", 16000) for name, _ in clips]
+    parts = [read_audio(shared / "speech" / "audio" / f"{name}.flac", 16000) for name, _ in clips]
     text = "\n".join(clip.text for _, clip in clips)
     words = aligner.align(np.concatenate(parts), text, sample_rate=16000, progress=lambda *r: reports.append(r)).words
     offsets = np.cumsum([0, *map(len, parts)]) / 16000
@@ -141,3 +142,22 @@ def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
         aligned("day", "day").save(path)
     assert list(tmp_path.iterdir()) == [path]
     assert speech.Alignment.load(path) == old
+
+
+def test_a_videos_words_are_on_the_players_clock_and_a_mismatch_names_its_other_tracks(aligner, shared, tmp_path):
+    silly, text = read_audio(shared / "speech" / "audio" / f"{SILLY}.flac"), read_clips(shared)[SILLY].text
+    path = write_video(tmp_path / "a.mkv", [(0, silly[::-1])], [(4, silly)], languages=["eng", "ger"])
+    (warning,) = aligner.align(path, text).warnings
+    assert warning.endswith("this is audio track 0, and --track chooses another: 1 (ger)")
+    found = aligner.align(path, text, track="de")
+    assert (found.words[0].start, found.words[-1].start, found.warnings) == (4.24, 5.82, ())
+    found.save(tmp_path / "a.json")
+    assert speech.Alignment.load(tmp_path / "a.json") == found
+    with pytest.raises(ValueError, match=r"a\.jsonl: a manifest cannot point into"):
+        found.save(tmp_path / "a.jsonl")
+
+
+@pytest.mark.parametrize("name", ["a.txt", "talks/a.TextGrid", __file__])
+def test_a_files_name_is_not_taken_as_the_text(aligner, name):
+    with pytest.raises(ValueError, match="pass Path"):
+        aligner.align("a.wav", name)

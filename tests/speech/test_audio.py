@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tests.recordings import write_audio
+from tests.recordings import read_audio, write_audio, write_video
 
 audio = pytest.importorskip("pathsum.speech.audio", exc_type=ImportError)
 
@@ -31,7 +31,7 @@ def written(folder, name, codec, rate, layout, channels):
 
 @pytest.mark.parametrize("kind", FORMATS, ids=lambda kind: kind[1])
 def test_every_format_gives_the_same_samples_at_the_same_times(tmp_path, kind):
-    samples, true = audio.read_audio(written(tmp_path, *kind), 16000), chirp(16000)
+    samples, true = read_audio(written(tmp_path, *kind), 16000), chirp(16000)
     assert 0 <= len(samples) - len(true) < 800
     assert np.linalg.norm(samples[: len(true)] - true) < 0.1 * np.linalg.norm(true)
 
@@ -41,7 +41,7 @@ def test_half_a_file_is_refused(tmp_path, kind):
     path = written(tmp_path, *kind)
     path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
     with pytest.raises(ValueError, match=rf"{path.name}: .*damaged"):
-        audio.read_audio(path, 16000)
+        read_audio(path, 16000)
 
 
 @pytest.mark.parametrize("kind", FORMATS[5:8], ids=lambda kind: kind[1])
@@ -52,7 +52,7 @@ def test_a_hole_in_the_middle_is_refused(tmp_path, kind):
     data[len(data) // 2 : len(data) * 6 // 10] = bytes(len(data) * 6 // 10 - len(data) // 2)
     path.write_bytes(data)
     with pytest.raises(ValueError, match="damaged"):
-        audio.read_audio(path, 16000)
+        read_audio(path, 16000)
 
 
 def test_what_is_odd_but_whole_is_read(tmp_path):
@@ -64,17 +64,18 @@ def test_what_is_odd_but_whole_is_read(tmp_path):
         "tags in Latin-1.wav": data.replace(b"Lavf", b"L\xe9vf"),
         "really a wav.mp3": data,
         "http: 100%d.wav": data,
+        "commented.wav": data[:12] + b"LIST\x1c\0\0\0INFOICMT\x10\0\0\0field data 2019\0" + data[12:],
         "tagged.mp3": mp3.read_bytes() + b"TAG" + b"title".ljust(125, b"\0"),
     }
     for name, content in odd.items():
         (tmp_path / name).write_bytes(content)
-        assert len(audio.read_audio(tmp_path / name, 16000)) == 48000
+        assert len(read_audio(tmp_path / name, 16000)) == 48000
 
 
 def test_two_mp3_files_joined_are_read_whole(tmp_path):
     path = written(tmp_path, *FORMATS[6])
     path.write_bytes(path.read_bytes() * 2)
-    assert len(audio.read_audio(path, 16000)) / 16000 == pytest.approx(6, abs=0.15)
+    assert len(read_audio(path, 16000)) / 16000 == pytest.approx(6, abs=0.15)
 
 
 @pytest.mark.parametrize(
@@ -90,13 +91,51 @@ def test_what_is_not_audio_is_named(tmp_path, content, message):
     written(tmp_path, *FORMATS[0])
     (tmp_path / "b.wav").write_bytes(content)
     with pytest.raises(ValueError, match=rf"b\.wav: .*{message}"):
-        audio.read_audio(tmp_path / "b.wav", 16000)
+        read_audio(tmp_path / "b.wav", 16000)
 
 
 def test_limits(tmp_path, monkeypatch):
     with pytest.raises(ValueError, match="not finite"):
-        audio.read_audio(write_audio(tmp_path / "nan.wav", np.full(900, np.nan), 16000, "pcm_f32le"), 16000)
+        read_audio(write_audio(tmp_path / "nan.wav", np.full(900, np.nan), 16000, "pcm_f32le"), 16000)
     monkeypatch.setattr(audio, "MAX_HOURS", 2 / 3600)
     for kind in (FORMATS[0], FORMATS[7]):
         with pytest.raises(ValueError, match="longer than a recording may be"):
-            audio.read_audio(written(tmp_path, *kind), 16000)
+            read_audio(written(tmp_path, *kind), 16000)
+
+
+@pytest.mark.parametrize(("name", "codec"), [("a.mkv", "pcm_s16le"), ("a.mkv", "libopus"), ("a.mp4", "aac")])
+@pytest.mark.parametrize("start", [0, 10])
+def test_a_videos_sound_is_on_the_players_clock(tmp_path, name, codec, start):
+    sound = chirp(16000)[: 20 * 1024]
+    found = audio.read(write_video(tmp_path / name, [(start + 4, sound)], codec=codec, start=start), 16000)
+    assert found.start + np.argmax(abs(found.samples) > 0.1) / 16000 == pytest.approx(4, abs=0.01)
+    whole = np.concatenate(list(audio.pieces_of(found.recording, 16000)))
+    assert np.array_equal(whole[round(found.start * 16000) :], found.samples)
+    assert found.warnings == ()
+
+
+@pytest.mark.parametrize("hole", [2, 0.1])
+def test_a_hole_in_a_videos_sound_is_silence(tmp_path, hole):
+    sound = chirp(16000, 1)
+    found = audio.read(write_video(tmp_path / "a.mkv", [(0, sound), (1 + hole, sound)]), 16000)
+    np.testing.assert_allclose(found.samples, np.concatenate([sound, np.zeros(round(hole * 16000)), sound]), atol=1e-4)
+    assert found.warnings == ("the audio is missing from 1.00 to 3.00 s, which counts as silence",) * (hole == 2)
+
+
+def test_sound_that_overlaps_itself_does_not_make_the_rest_late(tmp_path):
+    sound = chirp(16000, 1)[: 15 * 1024]
+    found = audio.read(write_video(tmp_path / "a.mkv", [(0, sound), (0.9, sound)]), 16000)
+    np.testing.assert_allclose(found.samples, np.concatenate([sound, sound[960:]]), atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("default", "track", "chosen"), [(None, None, 0), (1, None, 1), (1, 0, 0), (1, "2", 2), (0, "de", 1), (0, "fra", 2)]
+)
+def test_a_track_is_the_files_default_or_chosen_by_number_or_language(tmp_path, default, track, chosen):
+    tracks = [[(0, np.full(4000, i / 4))] for i in range(3)]
+    path = write_video(tmp_path / "a.mkv", *tracks, languages=["eng", "ger", "fre"], default=default)
+    found = audio.read(path, 16000, track=track)
+    assert (found.recording.track, found.samples.mean()) == (chosen, chosen / 4)
+    assert np.array_equal(np.concatenate(list(audio.pieces_of(found.recording, 16000))), found.samples)
+    with pytest.raises(ValueError, match=r"no audio track 'pl': it has 0 \(eng\), 1 \(ger\), 2 \(fre\)"):
+        audio.probe(path, track="pl")

@@ -28,7 +28,7 @@ def written(folder, kind, content):
 
 
 def times(path):
-    found = speech.align_emissions(speech.emissions.read(path, "talk"), "Good day", LETTERS, FRAME_SECONDS)
+    found = speech.align_emissions(speech.models.emissions.read(path, "talk"), "Good day", LETTERS, FRAME_SECONDS)
     return [(word.start, word.end, round(word.score, 2)) for word in found.words]
 
 
@@ -38,6 +38,9 @@ GOOD = {
     "batch first": ("npy", ARRAY[None]),
     "time first": ("npy", ARRAY[:, None]),
     "probabilities": ("npy", np.exp(ARRAY).astype(np.float16)),
+    "log10": ("npy", ARRAY / np.log(10)),
+    "log2": ("npy", (ARRAY / np.log(2)).astype(np.float16)),
+    "logits whose best is 0": ("npy", ARRAY - ARRAY.max(1, keepdims=True)),
     "positive logits": ("npy", ARRAY + 20),
     "alone": ("npz", {"any": ARRAY}),
     "named": ("npz", {"other": ARRAY[::-1], "talk": ARRAY}),
@@ -45,6 +48,7 @@ GOOD = {
 }
 BAD = {
     "holds costs": ("npy", -ARRAY),
+    "negate them": ("npy", -ARRAY / np.log(10)),
     "so transpose it": ("npy", ARRAY.T),
     "must be frames × tokens": ("npy", np.stack([ARRAY, ARRAY])),
     "holds no plain array": ("npy", np.array({"talk": ARRAY})),
@@ -79,8 +83,32 @@ def test_damage_gives_an_error_that_names_the_file(tmp_path, form):
         data[chance.randrange(-100, 100)] = chance.randrange(256)
         (path := tmp_path / str(trial)).write_bytes(data)
         try:
-            speech.emissions.read(path, "talk")
+            speech.models.emissions.read(path, "talk")
         except ValueError as error:
             refusals.append(str(error).startswith(f"{path}: "))
     assert all(refusals)
     assert len(refusals) > 50
+
+
+@pytest.mark.parametrize("base", [10, 2])
+def test_real_scores_in_another_base_give_the_same_words(align_scores, emissions, texts, base):
+    for name in list(texts)[::8]:
+        natural, other = (align_scores(emissions[name] / scale, texts[name]).words for scale in (1, np.log(base)))
+        assert [(w.start, w.end) for w in other] == [(w.start, w.end) for w in natural]
+        assert [w.score for w in other] == pytest.approx([w.score for w in natural], abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("scores", "tokens", "column", "blanks"),
+    [
+        (torch.cat([torch.full((44, 1), -30.0), SCORES.roll(-1, 1)], 1), ["<pad>", *LETTERS[1:]], 29, [29, -1, "29"]),
+        (torch.cat([SCORES, torch.full((44, 1), -30.0)], 1), ["<s>", *LETTERS[1:], "<pad>"], 0, [0, "<s>"]),
+    ],
+    ids=["after the last token", "fairseq's"],
+)
+def test_a_pad_that_is_not_the_blank_is_not_taken_for_it(scores, tokens, column, blanks):
+    with pytest.raises(ValueError, match=f"give the blank's token or column, as in --blank {column}"):
+        speech.align_emissions(scores, "Good day", tokens, FRAME_SECONDS)
+    for blank in blanks:
+        found = speech.align_emissions(scores, "Good day", tokens, FRAME_SECONDS, blank=blank)
+        assert [(word.start, word.end, word.confidence) for word in found.words] == [(0.2, 0.4, 1), (0.5, 0.64, 1)]

@@ -1,5 +1,7 @@
 """Audio that the text does not match, on real emissions."""
 
+import itertools
+
 import numpy as np
 import pytest
 import torch
@@ -67,3 +69,45 @@ def test_numbers_and_wildcards_on_each_back_end(native, align_scores, emissions,
     at = [word.word for word in words].index("100")
     assert (words[2].kind, words[at].reading, words[at].end) == ("wildcard", "a hundred", 6.08)
     assert [word.start for word in words] == [word.start for word in plain[: at + 1] + plain[at + 2 :]]
+
+
+def test_no_spoken_word_is_skipped_when_each_is_a_line(align_scores, emissions, texts):
+    found = [align_scores(emissions[name], text.replace(" ", "\n")) for name, text in texts.items()]
+    assert [line.text for each in found for line in each.lines if not line.spoken] == []
+
+
+def test_unspoken_lines_of_one_word_are_still_found(align_scores, emissions, texts):
+    marked = []
+    for (name, text), word in zip(texts.items(), itertools.cycle(["Yes.", "Never!", "Why?", "Look."]), strict=False):
+        words = text.split()
+        for at in (0, len(words) // 2):
+            lines = align_scores(emissions[name], "\n".join([" ".join(words[:at]), word, " ".join(words[at:])])).lines
+            marked.append([line.text for line in lines if not line.spoken] == [word])
+    assert sum(marked) >= 0.95 * len(marked)
+
+
+@pytest.mark.parametrize("every", [8, pytest.param(1, marks=pytest.mark.slow)])
+def test_a_spoken_word_in_brackets_has_the_times_of_the_plain_text(align_scores, emissions, texts, every):
+    """The first clip is the one with the most words that the model misrecognises."""
+    for name in dict.fromkeys(["1998-15444-0000", *list(texts)[::every]]):
+        words, plain = texts[name].split(), align_scores(emissions[name], texts[name]).words
+        for i, word in enumerate(words):
+            found = align_scores(emissions[name], " ".join([*words[:i], f"({word})", *words[i + 1 :]])).words
+            assert [(w.start, w.end) for w in found] == [(w.start, w.end) for w in plain], (name, word)
+
+
+def test_names_and_notes_that_nobody_said_move_no_word(align_scores, emissions, texts):
+    for name, text in texts.items():
+        words, plain = text.split(), align_scores(emissions[name], text).words
+        found = align_scores(emissions[name], " ".join(["Q:", *words[:2], "(laughs)", *words[2:], "[1]"])).words
+        assert [(w.word, w.start, w.end) for w in found if w.kind != "silent"] == [
+            (w.word, w.start, w.end) for w in plain
+        ]
+
+
+def test_a_lines_confidence_forgives_the_model_but_not_the_text(align_scores, emissions, texts):
+    def confidence(name, every):
+        words = [word if (i + 1) % every else "WINDOW" for i, word in enumerate(texts[name].split())]
+        return align_scores(emissions[name], " ".join(words), skip_lines=False).lines[0].confidence
+
+    assert max(confidence(name, 3) for name in texts) < 0.8 < min(confidence(name, 1000) for name in texts)

@@ -1,13 +1,18 @@
 """Other kinds of model, tiny and untrained, and how words are spelled for them."""
 
+import json
+
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import save_file
 
 from tests import models
 from tests.models import LETTERS, letter_tokenizer, mel_model_with_adapter, piece_tokenizer, subword_model_at_8_khz
+from tests.utterances import hearing
 
 speech = pytest.importorskip("pathsum.speech", exc_type=ImportError)
+ModelTokenizer, ctc = speech.text.tokenize.ModelTokenizer, speech.models.ctc
 
 
 @pytest.mark.parametrize(
@@ -30,13 +35,13 @@ speech = pytest.importorskip("pathsum.speech", exc_type=ImportError)
     ],
 )
 def test_spelling_by_letter(tmp_path, word, spelled):
-    tokens = speech.spelling.Speller(letter_tokenizer(tmp_path), 16, 15).spell(word)
+    tokens = ModelTokenizer(letter_tokenizer(tmp_path), 16, 15).tokenize(word)
     assert tokens == (None if spelled is None else [LETTERS.index(c) for c in spelled])
 
 
 @pytest.mark.parametrize(("word", "tokens"), [("Baded!", [2, 4]), ("à-c", [3, 1, 7]), ("<pad>", None), ("…", [])])
 def test_spelling_by_piece(word, tokens):
-    assert speech.spelling.Speller(piece_tokenizer(), 11, 10).spell(word) == tokens
+    assert ModelTokenizer(piece_tokenizer(), 11, 10).tokenize(word) == tokens
 
 
 @pytest.mark.parametrize(("build", "frame_seconds"), [(mel_model_with_adapter, 0.04), (subword_model_at_8_khz, 0.06)])
@@ -67,19 +72,80 @@ def test_a_model_that_cannot_serve_is_named(tmp_path):
 
 @pytest.mark.parametrize("build", [models.letter_model, mel_model_with_adapter, subword_model_at_8_khz])
 def test_a_batch_gives_each_clip_its_own_scores(tmp_path, build):
-    from pathsum.speech import batching
-
     model = speech.Aligner(models.saved(build, tmp_path))._model
-    batcher = batching.Batcher(model)
     clips = [np.random.default_rng(0).normal(size=count).astype(np.float32) for count in (30_000, 27_777, 23_456)]
     # The adapter's strided convolution hears the padding.
-    assert batcher.can_pad or build is mel_model_with_adapter
+    assert model.ignores_padding or build is mel_model_with_adapter
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        for together, clip in zip(batcher.emissions(clips), clips, strict=True):
+        for together, clip in zip(model.batch_emissions(clips), clips, strict=True):
             torch.testing.assert_close(together, model.emissions(clip), atol=1e-3, rtol=0)
 
 
 def test_batches_hold_like_lengths():
-    from pathsum.speech import batching
+    assert list(ctc.batches([1, 20, 30, 20, 1.2, 19, 20, 20, 29])) == [[2], [8], [1, 3, 6, 7], [5], [4, 0]]
 
-    assert list(batching.batches([1, 20, 30, 20, 1.2, 19, 20, 20, 29])) == [[2], [8], [1, 3, 6, 7], [5], [4, 0]]
+
+@pytest.mark.parametrize("count", [64_000, 64_001, 95_999, 96_000])
+def test_chunks_cover_every_frame_once_however_the_samples_come(tmp_path, count):
+    model = ctc.CtcModel(models.saved(models.letter_model, tmp_path), torch.device("cpu"))
+    noise = np.random.default_rng(0).normal(size=count).astype(np.float32)
+    whole, pieces = (torch.cat(list(model.chunked(np.array_split(noise, n), 1, 2, 1))) for n in (1, 37))
+    assert (len(whole), torch.equal(whole, pieces)) == (len(model.forward(noise)), True)
+
+
+def test_the_blank_is_the_models_own_and_not_its_padding(tmp_path):
+    network, *others = models.letter_model(tmp_path)
+    network.config.blank_token_id = 14
+    for part in (network, *others):
+        part.save_pretrained(tmp_path)
+    assert (
+        speech.Transcriber(tmp_path).model.vocabulary.blank == ctc.load_tokenizer(str(tmp_path)).vocabulary.blank == 14
+    )
+
+
+@pytest.mark.parametrize("kind", ["space", "byte level", "byte fallback"])
+@pytest.mark.parametrize("by_model", [True, False])
+def test_words_are_spelled_as_the_tokenizer_spells_a_sentence(kind, by_model):
+    text, tokenizer = "the café 日本語 ends", models.sentence_tokenizer(kind)
+    names = tokenizer.convert_ids_to_tokens(list(range(len(tokenizer))))
+    scores = hearing([names[i] for i in tokenizer.encode(text)], names, space=" ")
+    if by_model:
+        audio, aligner = speech.audio.Audio("a", None, 0, len(scores) / 50), speech.aligner
+        parts = speech.text.parse.load(text), audio, ModelTokenizer(tokenizer, len(names), 0)
+        found = aligner.AlignmentTask(*parts, 0.02, aligner.AlignConfig()).align(scores)
+    else:
+        found = speech.align_emissions(scores, text, names, 0.02)
+    assert [(word.kind, word.confidence) for word in found.words] == [("spelled", 1)] * 6
+    emissions = speech.decoding.Emissions(scores, ModelTokenizer(tokenizer, len(names), 0).vocabulary, 0.02)
+    assert speech.decoding.greedy_transcript(emissions).text == text
+
+
+@pytest.fixture
+def mms(tmp_path):
+    """Each language's adapter gives one token, whatever the audio."""
+    letters = {"eng": "e", "deu": "abd", "yor": "ay", "srp-script_latin": "s", "srp-script_cyrillic": "\u0448"}
+    vocab = {code: {name: i for i, name in enumerate(["<pad>", "<unk>", "|", *own])} for code, own in letters.items()}
+    for code in reversed(vocab):
+        config = models.transformers.Wav2Vec2Config(
+            vocab_size=len(vocab[code]), conv_dim=[8] * 7, adapter_attn_dim=4, do_stable_layer_norm=True, **models.TINY
+        )
+        network = models.transformers.Wav2Vec2ForCTC(config)
+        network.lm_head.bias.data[-1] = 99
+        weights = {key: value for key, value in network.state_dict().items() if "adapter" in key or "lm_head" in key}
+        save_file(weights, tmp_path / f"adapter.{code}.safetensors")
+    (tmp_path / "vocab.json").write_text(json.dumps(vocab))
+    tokenizer = models.transformers.Wav2Vec2CTCTokenizer(str(tmp_path / "vocab.json"), target_lang="eng")
+    for part in (network, tokenizer, models.transformers.Wav2Vec2FeatureExtractor()):
+        part.save_pretrained(tmp_path)
+    return tmp_path
+
+
+def test_an_mms_models_adapter_is_chosen_by_language(mms):
+    noise = np.random.default_rng(0).normal(size=8000)
+    for language, letter in {None: "e", "de-AT": "d", "deu": "d", "yo": "y", "srp-script_latin": "s"}.items():
+        assert speech.Transcriber(mms, language=language).transcribe(noise, sample_rate=16000).text == letter
+        assert ctc.load_tokenizer(str(mms), language).vocabulary.names[-1] == letter
+    assert speech.Aligner(mms, language="yor").align(noise, "y", sample_rate=16000).words[0].score == 1
+    for language, message in {"sr": "2 adapters for 'sr': name one, such as srp-", "fr": "0 adapters"}.items():
+        with pytest.raises(ValueError, match=message):
+            speech.Aligner(mms, language=language)

@@ -63,20 +63,23 @@ def test_json_comes_back_equal(found, saved):
     [
         ('"version": 1', '"version": 2', "its version is 2"),
         ('"gaps"', '"gasp"', "has no 'gaps'"),
-        ("0.2,", "NaN,", "start is 'nan'"),
+        ('"spoken": true', '"spoken": 3', r"got `int` - at `\$.lines\[0\].spoken"),
+        ("0.2,", "NaN,", "holds the number NaN"),
     ],
 )
 def test_damaged_json_is_named(found, saved, old, new, message):
     path = Path(saved(found, ".json"))
     path.write_bytes(path.read_bytes().replace(old.encode(), new.encode()))
-    with pytest.raises(ValueError, match=rf"out\.json: is not an alignment: .*{message}"):
+    with pytest.raises(ValueError, match=rf"out\.json: .*{message}"):
         speech.Alignment.load(path)
 
 
-def test_srt_and_webvtt_hold_the_spoken_lines_as_text(found, saved):
+def test_srt_and_webvtt_hold_every_line_as_text(found, saved):
     cues, captions = pysubs2.load(saved(found, ".srt")), webvtt.read(saved(found, ".vtt"))
-    assert [flat(cue.text.replace("\\N", " ")) for cue in cues] == [ODD, "The very end."]
-    assert [flat(html.unescape(caption.text)) for caption in captions] == [ODD, "The very end."]
+    assert [flat(cue.text.replace("\\N", " ")) for cue in cues] == TEXT.split("\n")
+    assert [flat(html.unescape(caption.text)) for caption in captions] == TEXT.split("\n")
+    assert [caption.comments for caption in captions] == [[], ["unspoken"], []]
+    assert all(a.start < a.end <= b.start for a, b in itertools.pairwise(cues))
     assert [(cue.start, cue.end) for cue in pysubs2.load(saved(found, ".vtt"))] == [
         (cue.start, cue.end) for cue in cues
     ]
@@ -86,6 +89,7 @@ def test_srt_and_webvtt_hold_the_spoken_lines_as_text(found, saved):
 def test_ass_lights_each_word_at_its_start(found, saved):
     events = pysubs2.load(saved(found, ".ass"))
     assert flat(events[0].plaintext) == ODD.replace("{", "｛").replace("}", "｝")
+    assert [event.effect for event in events] == ["", "unspoken", ""]
     starts = [
         start / 1000
         for event in events
@@ -103,19 +107,22 @@ def test_text_grid_has_lines_words_and_gaps(found, saved):
     assert lines == [(line.start, line.end, line.text) for line in found.lines if line.spoken]
     assert words == [(word.start, word.end, word.word) for word in timed(found)]
     assert [label for *_, label in gaps] == ["NOT WRITTEN"]
+    assert [tuple(point) for point in grid.getTier("unspoken").entries] == [(found.lines[1].start, found.lines[1].text)]
+    assert [line.text for line in aligned(SAID, Path(saved(found, ".TextGrid"))).lines] == TEXT.split("\n")
 
 
 def test_ctm_and_audacity_labels(found, saved):
     rows = [row.split(" ") for row in Path(saved(found, ".ctm")).read_text("utf-8").splitlines()]
-    assert [(row[0], row[1], row[4]) for row in rows] == [("a_talk", "1", word.word) for word in timed(found)]
-    assert [float(row[2]) + float(row[3]) for row in rows] == pytest.approx([word.end for word in timed(found)])
+    assert [(row[0], row[1], row[4]) for row in rows] == [("a_talk", "1", word.word) for word in found.words]
+    assert [float(row[2]) + float(row[3]) for row in rows] == pytest.approx([word.end for word in found.words])
     labels = [row.split("\t") for row in Path(saved(found, ".txt")).read_text("utf-8").splitlines()]
-    spoken = [(word.start, word.end, word.word) for word in found.words if word.kind != "unspoken"]
+    spoken = [(word.start, word.end, word.word) for word in found.words]
     assert [(float(start), float(end), text) for start, end, text in labels] == spoken
 
 
 @pytest.mark.parametrize(("channels", "channel", "rows"), [(1, None, 1), (2, None, 2), (2, 1, 1)])
-def test_lhotse_and_nemo_manifests(found, saved, tmp_path, channels, channel, rows):
+def test_lhotse_and_nemo_manifests(found, saved, tmp_path, monkeypatch, channels, channel, rows):
+    monkeypatch.chdir(tmp_path)
     lhotse, found = pytest.importorskip("lhotse"), with_audio(found, tmp_path / "a.wav", channels, channel)
     cuts = lhotse.load_manifest(saved(found, ".jsonl.gz"))
     lhotse.validate(cuts, read_data=True)
@@ -124,7 +131,7 @@ def test_lhotse_and_nemo_manifests(found, saved, tmp_path, channels, channel, ro
     items = [item for cut in cuts for item in cut.supervisions[0].alignment["word"]]
     assert [(item.symbol, item.start) for item in items] == [(word.word, word.start) for word in timed(found)]
     entries = [json.loads(row) for row in Path(saved(found, ".jsonl")).read_text().splitlines()]
-    expected = [[found.audio.path, cut.start, cut.duration, cut.supervisions[0].text] for cut in cuts]
+    expected = [["a.wav", cut.start, cut.duration, cut.supervisions[0].text] for cut in cuts]
     assert [[entry[key] for key in ("audio_filepath", "offset", "duration", "text")] for entry in entries] == expected
 
 
@@ -144,7 +151,7 @@ def test_cues_break_at_punctuation(saved):
 
 
 def test_subtitles_keep_their_cues_and_markup(saved):
-    cues = "first\n{} --> {} line:0\n<v Ann><i>Good</i> &amp;\nday\n\n{} --> {}\n[music]\n\n{} --> {}\nto you\n"
+    cues = "first\n{} --> {} line:0\n<v Ann><i>Good</i> &amp;\nday\n\nNOTE check\n\n{} --> {}\n[music]\n\n{} --> {}\nto you\n"
     head = "WEBVTT\n\nSTYLE\n::cue { color: red }\n\n"
     found = aligned("good and day . . to you", head + cues.format(*["09:00.000"] * 6))
     times = ["00:00:00.100", "00:00:01.380", "00:00:01.380", "00:00:03.000", "00:00:03.000", "00:00:03.660"]
@@ -186,3 +193,70 @@ def test_the_page_plays_in_a_browser(found, saved):
             page.evaluate("near.getContext('2d').getImageData(0, 30, 300, 1).data.filter(x => x == 255).length") > 250
         )
         assert problems == []
+
+
+@pytest.mark.parametrize("ending", [".srt", ".vtt", ".ass"])
+@pytest.mark.parametrize("at", [0, 1, 2])
+def test_every_cue_comes_back_in_its_place_though_there_is_no_pause(saved, ending, at):
+    texts = ["Good day", "to you"]
+    texts[at:at] = ["Nobody said this", "[music]", "nor that much"]
+    found = aligned(
+        "good day to you", "".join(f"{i}\n00:00:01,000 --> 00:00:02,000\n{t}\n\n" for i, t in enumerate(texts))
+    )
+    if ending == ".vtt":
+        assert [caption.text for caption in webvtt.read(saved(found, ending))] == texts
+        assert (
+            Path(saved(aligned("good day to you", Path(saved(found, ending))), ending)).read_text().count("NOTE") == 2
+        )
+    else:
+        assert [cue.plaintext for cue in pysubs2.load(saved(found, ending))] == texts
+    cues = pysubs2.load(saved(found, ending))
+    assert all(a.start < a.end <= b.start < b.end for a, b in itertools.pairwise(cues))
+
+
+@pytest.mark.parametrize("ending", [".json", ".srt", ".txt", ".TextGrid"])
+def test_only_our_own_unedited_file_is_replaced(found, tmp_path, ending):
+    path = tmp_path / f"a{ending}"
+    for _ in range(2):
+        found.save(path)
+    ours = path.read_bytes()
+    for mine in (b"my notes", ours.replace(b"very", b"Very")):
+        path.write_bytes(mine)
+        with pytest.raises(FileExistsError, match=rf"a{ending}: .*overwrite=True"):
+            found.save(path)
+        assert path.read_bytes() == mine
+    found.save(path, overwrite=True)
+    assert path.read_bytes() == ours
+
+
+@pytest.mark.parametrize("ending", [".json", ".jsonl", ".cuts.jsonl"])
+def test_the_audio_is_named_from_the_file(found, tmp_path, ending):
+    (tmp_path / "out").mkdir()
+    found.save(path := tmp_path / "out" / f"a{ending}")
+    assert ('"../a talk.wav"' in path.read_text(), tmp_path.name in path.read_text()) == (True, False)
+
+
+def test_a_file_name_that_is_no_text_comes_back(found, saved, tmp_path):
+    odd = with_audio(found, tmp_path / os.fsdecode(b"caf\xe9.wav"))
+    assert speech.Alignment.load(saved(odd, ".json")) == odd
+
+
+@pytest.mark.parametrize("form", ["long_textgrid", "short_textgrid"])
+def test_a_textgrids_intervals_are_lines_and_its_tiers_speakers(saved, tmp_path, form):
+    praat, said = pytest.importorskip("praatio.textgrid"), "good day . to you item one . fine"
+    lines = [("Ann", 'Good "day"'), ("Bob", "to you, item [1]:"), ("Bob", "Nobody said that"), ("Ann", "fine")]
+    grid = praat.Textgrid()
+    for name in ("Ann", "Bob"):
+        grid.addTier(praat.IntervalTier(name, [(i, i + 1, t) for i, (who, t) in enumerate(lines) if who == name], 0, 9))
+    grid.addTier(praat.IntervalTier("Ann - phones", [(0, 1, "G")], 0, 9))
+    grid.addTier(praat.PointTier("tones", [(1, "H*")], 0, 9))
+    grid.save(str(path := tmp_path / "a.TextGrid"), form, True)
+    path.write_bytes(path.read_text().encode("utf-16"))
+    found = aligned(said, path)
+    assert [(line.speaker, line.text) for line in found.lines] == lines
+    assert [line.spoken for line in found.lines] == [True, True, False, True]
+    assert aligned(said, Path(saved(found, ".TextGrid"))) == found == speech.Alignment.load(saved(found, ".json"))
+    assert [event.name for event in pysubs2.load(saved(found, ".ass"))] == [who for who, _ in lines]
+    assert [caption.voice for caption in webvtt.read(saved(found, ".vtt"))] == [who for who, _ in lines]
+    with pytest.raises(ValueError, match="cut short"):
+        aligned(said, path.read_text("utf-16")[:-20])

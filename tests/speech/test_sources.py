@@ -17,7 +17,7 @@ OBJECTS = [
 
 @pytest.fixture
 def listed(tmp_path):
-    def read(contents, source="."):
+    def read(contents, source=".", encoding=None):
         for name, content in contents.items():
             (tmp_path / name).parent.mkdir(exist_ok=True)
             (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
@@ -31,7 +31,7 @@ def listed(tmp_path):
                 entry.start,
                 entry.end,
             )
-            for entry in sources.read(tmp_path / source, tmp_path / "out", None).entries
+            for entry in sources.read(tmp_path / source, tmp_path / "out", None, encoding).entries
         ]
 
     return read
@@ -41,7 +41,7 @@ def listed(tmp_path):
     "content",
     [
         TABLE,
-        TABLE.replace("\n", "\r\n").encode("cp1252"),
+        TABLE.replace("\n", "\r\n").encode("utf-8-sig"),
         TABLE.replace("\n", "\r").encode("utf-16"),
         "My corpus,,,\n,,,\n" + TABLE.replace("audio,text", "Audio File, TEXT ").replace("\nb", "\n,,,\n\nb"),
         'sep=;\naudio;text;start;end\nx\\a.wav;"Señor, say ""hi""";1,5;0:03,500\nb.wav;fine\n',
@@ -53,6 +53,13 @@ def listed(tmp_path):
 )
 def test_manifests_as_they_are_saved(listed, content):
     assert listed({"m": content, "x/a.wav": ""}, "m") == ITEMS
+
+
+def test_a_manifest_in_a_code_page_needs_its_name(listed):
+    contents = {"m": TABLE.encode("cp1252"), "x/a.wav": ""}
+    with pytest.raises(ValueError, match=r"m, line 2: the byte 0xF1 .* --encoding"):
+        listed(contents, "m")
+    assert listed(contents, "m", "cp1252") == ITEMS
 
 
 @pytest.mark.parametrize("start", ["1,200.5", "1.200,5", "1\xa0200,5", "20:00,5"])
@@ -119,7 +126,7 @@ def test_a_folder_of_pairs(listed):
         ("a", "a.WAV", "A.txt"),
         ("b.flac", "b.flac", "b.srt"),
         ("b.mp3", "b.mp3", "b.srt"),
-        "c.wav: has no text beside it (.txt, .lab, .srt, .vtt)",
+        "c.wav: has no text beside it (.txt, .lab, .srt, .vtt, .textgrid)",
         ("x/a", "x/a.ogg", "a.lab"),
     ]
 

@@ -55,6 +55,7 @@ def test_a_reading_that_we_lack_moves_no_neighbour():
         ("[loud music] good day (laughs) to — you ♪", ["[loud", "music]", "(laughs)", "—", "♪"]),
         ("[music]\n<i>good</i> {\\an8}day[1] to you", ["[music]"]),
         ("Good: day (to you)", []),
+        ("A: good day\nB: to you (a)", ["A:", "B:", "(a)"]),
         ("WEBVTT\n\n00:01.000 --> 00:02.000\n<v Mary Ann>good <00:01.500>day\n&lt;to you&gt;", ["<v", "Mary"]),
     ],
 )
@@ -64,6 +65,12 @@ def test_labels_and_notes_take_frames_only_if_they_are_heard(text, silent):
     assert times(w for w in found.words if w.kind != "silent") == times(
         aligned("good day to you", "good day to you").words
     )
+
+
+def test_a_bracket_that_clings_to_a_word_is_timed_if_it_is_said():
+    for said in ("the item of note", "the item two of note"):
+        plain, words = aligned(said, said).words, aligned(said, "the item[2] of note").words
+        assert times(words) == [times(plain)[0], (plain[1].start, plain[-3].end), *times(plain[-2:])]
 
 
 def test_a_script_without_spaces_aligns_by_character():
@@ -141,6 +148,13 @@ def test_subtitles_as_editors_save_them(text):
 def test_a_broken_time_is_named():
     with pytest.raises(ValueError, match=r"line 7: .* is not a cue's start and end"):
         aligned("good day", SRT.replace("00:00:12,000", "soon"))
+
+
+def test_text_above_the_first_cue_is_not_dropped(tmp_path):
+    aligned("good day to you two", "My film\n\n" + SRT).save(tmp_path / "a.srt")
+    assert (tmp_path / "a.srt").read_text().startswith("My film\n\n1\n")
+    with pytest.raises(ValueError, match="line 6: holds a cue's times, but the text above it is in no cue"):
+        aligned("good day", "a line\n" * 4 + SRT)
 
 
 @pytest.mark.parametrize(

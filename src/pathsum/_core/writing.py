@@ -32,6 +32,12 @@ def is_ours(path: Path) -> bool:
     return path.is_file() and path.stat().st_mtime_ns % (_TICKS * _TICK_NS) == _checksum_ns(path)
 
 
+def mark_ours(path: Path) -> None:
+    checksum, now = _checksum_ns(path), time.time_ns()
+    with contextlib.suppress(OSError):  # Some mounts let nobody set a time.
+        os.utime(path, ns=(now, now - (now - checksum) % (_TICKS * _TICK_NS)))
+
+
 def not_ours(path: Path) -> FileExistsError:
     return FileExistsError(
         f"{path}: exists, and is not pathsum's own unedited output: move it, or give --overwrite (overwrite=True)"
@@ -79,9 +85,7 @@ def atomic_write(path: Path, *, overwrite: bool = False) -> Iterator[BinaryIO]:
             yield file
             file.flush()
             os.fsync(file.fileno())
-        checksum, now = _checksum_ns(draft), time.time_ns()
-        with contextlib.suppress(OSError):  # Some mounts let nobody set a time.
-            os.utime(draft, ns=(now, now - (now - checksum) % (_TICKS * _TICK_NS)))
+        mark_ours(draft)
         if target.exists():
             draft.chmod(target.stat().st_mode)
         draft.replace(target)
@@ -89,3 +93,8 @@ def atomic_write(path: Path, *, overwrite: bool = False) -> Iterator[BinaryIO]:
         raise OSError(error.errno, error.strerror, str(path)) from None
     finally:
         draft.unlink(missing_ok=True)
+
+
+def write_bytes(path: Path, data: bytes, *, overwrite: bool = False) -> None:
+    with atomic_write(path, overwrite=overwrite) as file:
+        file.write(data)

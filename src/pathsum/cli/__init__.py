@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 
 import pathsum
-from pathsum._core import errors
+from pathsum._core import errors, reading
 from pathsum.cli import align, align_corpus, common, cut, graph, info, transcribe, warmup
 
 
@@ -28,6 +28,7 @@ def main(words: Sequence[str] | None = None) -> int:
         command.add_arguments(common.add_command(commands, name, command.__doc__, run=command.run))
     options, status = parser.parse_args(words), 0
     try:
+        reading.check_encoding(getattr(options, "encoding", None))
         status = options.run(options) or 0
         sys.stdout.flush()
     except BrokenPipeError:  # The reader, such as `head`, has had enough.

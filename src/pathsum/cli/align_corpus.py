@@ -2,14 +2,14 @@
 
 import argparse
 import functools
-import os
 from pathlib import Path
 
 from pathsum._core import writing
-from pathsum.cli import aligning, common, report
+from pathsum.cli import align, common, report
 
 FORMATS = {name.lower(): f".{name}" for name in ("json", "srt", "vtt", "ass", "TextGrid", "ctm", "html")}
 FORMATS |= {"audacity": ".labels.txt", "nemo": ".jsonl", "lhotse": ".jsonl.gz"}
+MAX_WORKERS = 4096
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,36 +23,40 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=[],
         help="write this beside the JSON",
     )
-    aligning.add_options(parser)
+    align.add_options(parser)
+    parser.add_argument("--workers", metavar="N", type=int, help="processes, each with a model (default: 1)")
     parser.add_argument(
-        "--ray", metavar="ADDRESS", nargs="?", const="local", help="run on Ray (default: a new cluster on this machine)"
+        "--ray",
+        metavar="ADDRESS",
+        nargs="?",
+        const="local",
+        help="use a whole Ray cluster (auto or HOST:PORT), or without an address this whole machine",
     )
-    parser.add_argument("--workers", metavar="N", type=int, help="on Ray (default: one a GPU, or one for 4 cores)")
 
 
 def run(options: argparse.Namespace) -> int:
-    common.check_needs(options, {"workers": "ray"})
-    if options.workers is not None and options.workers < 1:
-        raise ValueError(f"--workers is {options.workers}, but must be 1 or more")
-    if options.ray and options.device not in (None, "cpu", "cuda"):
+    if options.workers is not None and not 1 <= options.workers <= MAX_WORKERS:
+        raise ValueError(f"--workers is {options.workers}, but must be from 1 to {MAX_WORKERS:,}")
+    if (on_cluster := options.ray not in (None, "", "local")) and options.device not in (None, "cpu", "cuda"):
         raise ValueError("with --ray, --device is cpu or cuda: Ray chooses each worker's GPU")
     options.source.stat()
     writing.check_folder(options.output)
     common.quiet_transformers()
-    from pathsum.speech import aligner
-    from pathsum.speech.corpus import on_ray, running, sources, store, work
+    from pathsum.speech.corpus import parallel, sources, store, worker
+    from pathsum.speech.corpus.run import Runner, align_corpus
 
-    search, name = aligning.search_of(options), common.model_of(options)
-    search["language"] = aligner.Options.of(**search).language
-    settings = work.Settings(os.path.abspath(name) if os.path.isdir(name) else name, options.device, search)
-    corpus = sources.read(options.source, options.output, options.channel)
+    model = str(Path(name).absolute()) if Path(name := common.model_of(options)).is_dir() else name
+    config = worker.WorkerConfig(model, options.device, align.config_of(options), options.track, options.encoding)
+    corpus = sources.read(options.source, options.output, options.channel, options.encoding)
     endings = list(dict.fromkeys(FORMATS[kind] for kind in options.format if kind != "json"))
-    results = store.Store(options.output, endings, settings, corpus.items, options.source)
-    runner = functools.partial(work.in_one_process, settings=settings)
-    if options.ray:
-        runner = functools.partial(on_ray.on_ray, settings=settings, address=options.ray, workers=options.workers)
+    results = store.Store(options.output, options.source, corpus.entries, endings, config, options.overwrite)
+    runner: Runner = functools.partial(worker.in_one_process, config=config)
+    if on_cluster:
+        runner = functools.partial(parallel.on_ray, config=config, workers=options.workers, address=options.ray)
+    elif options.ray or options.workers:
+        runner = functools.partial(parallel.in_processes, config=config, workers=options.workers)
     with common.progress_bar("Aligning", log_every=30) as progress:
-        summary = running.run(corpus, results, runner, progress)
+        summary = align_corpus(corpus, results, runner, progress)
     where = f"in {options.output / store.SUMMARY}"
     report.first_few([f"warning: {each['name']}: {each['warning']}" for each in summary.warnings], where)
     report.first_few([f"failed: {each['name']}: {each['cause']}" for each in summary.failures], where)

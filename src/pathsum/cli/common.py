@@ -9,7 +9,6 @@ import math
 import sys
 import time
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 from pathsum._core.errors import needs_extra
@@ -29,16 +28,14 @@ def add_model(parser: Any) -> None:
 
 def model_of(options: argparse.Namespace) -> str:
     """The option has no default of its own, because some commands must know whether it was given."""
-    from pathsum.speech.model import DEFAULT_MODEL
+    from pathsum.speech.models.ctc import DEFAULT_MODEL
 
     return options.model or DEFAULT_MODEL
 
 
 def add_special_tokens(parser: Any) -> None:
-    parser.add_argument("--blank", metavar="TOKEN", help="the blank in --tokens (default: <blk>, <pad> or the like)")
-    parser.add_argument(
-        "--separator", metavar="TOKEN", help="the token between words in --tokens (default: | or the like)"
-    )
+    parser.add_argument("--blank", metavar="TOKEN", help="its token or column (default: <blk>, <pad> or the like)")
+    parser.add_argument("--separator", metavar="TOKEN", help="the token between words (default: | or the like)")
 
 
 def add_device(parser: argparse.ArgumentParser) -> None:
@@ -51,6 +48,23 @@ def add_encoding(parser: argparse.ArgumentParser) -> None:
 
 def add_overwrite(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--overwrite", action="store_true", help="replace files that pathsum did not write")
+
+
+def _channel(given: str) -> int:
+    if (name := {"left": "0", "right": "1"}.get(given.lower(), given)).isdecimal():
+        return int(name)
+    raise argparse.ArgumentTypeError(f"{given!r} is not left, right or a number from 0")
+
+
+def add_speech_options(parser: argparse.ArgumentParser, language: str) -> None:
+    """Those of every command that runs a model on audio."""
+    add_model(parser)
+    add_device(parser)
+    parser.add_argument("--language", metavar="CODE", help=language)
+    parser.add_argument("--channel", metavar="N", type=_channel, help="left, right, 0, 1, ... (default: their mean)")
+    parser.add_argument("--track", metavar="N", help="a video's audio track: 0, 1, ... or a language, such as de")
+    add_encoding(parser)
+    add_overwrite(parser)
 
 
 def flag(name: str) -> str:
@@ -69,13 +83,6 @@ def quiet_transformers() -> None:
     transformers.logging.set_verbosity_error()
     if not sys.stderr.isatty():
         transformers.logging.disable_progress_bar()
-
-
-def check_audio(path: Path, channel: int | None = None) -> float:
-    """Find what is plainly wrong before the model's slow load, and about how many seconds there are."""
-    from pathsum.speech.audio import rough_seconds
-
-    return 0.0 if path.is_fifo() else rough_seconds(path, channel)  # A pipe can be read only once.
 
 
 @contextlib.contextmanager

@@ -28,6 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--tokens", metavar="FILE", type=Path, help="the model's tokens, as lines of a token and its id"
     )
     common.add_model(source)
+    build.add_argument("--language", metavar="CODE", help="of a model with a vocabulary for each, such as MMS")
     common.add_special_tokens(build)
     build.add_argument(
         "--unknown-cost",
@@ -77,10 +78,10 @@ def _vocabulary(options: argparse.Namespace) -> tuple["Vocabulary", Callable[[st
 
     if not options.tokens:
         common.quiet_transformers()
-        from pathsum.speech.model import load_speller
+        from pathsum.speech.models.ctc import load_tokenizer
 
-        speller = load_speller(common.model_of(options))
-        return speller.tokens, speller.spell
+        tokenizer = load_tokenizer(common.model_of(options), options.language)
+        return tokenizer.vocabulary, tokenizer.tokenize
     vocabulary = Vocabulary.read(options.tokens, options.blank, options.separator, options.encoding)
     if not options.lexicon and not vocabulary.are_characters:
         raise ValueError(

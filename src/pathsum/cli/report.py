@@ -4,7 +4,7 @@ import sys
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from pathsum.speech import Alignment
+    from pathsum.speech.results import AlignedText
 
 MAX_NOTES = 10
 
@@ -24,17 +24,18 @@ def first_few(notes: list[str], where: str) -> None:
         say(each)
 
 
-def mismatches(alignment: "Alignment") -> None:
-    from pathsum.speech.alignment import WILDCARD
-    from pathsum.speech.output.display import was_skipped
+def mismatches(alignment: "AlignedText") -> None:
+    from pathsum.speech.confidence import MISMATCH
+    from pathsum.speech.formats.display import is_unspoken
+    from pathsum.speech.results import WILDCARD
 
     for warning in alignment.warnings:
         say(f"warning: {warning}")
     if not any(line.spoken for line in alignment.lines):
         say("no line counts as spoken; --keep-lines gives them all times anyway")
-    if not alignment.warnings:
+    if not any(warning.startswith(MISMATCH) for warning in alignment.warnings):
         first_few(
-            [f"never spoken: {_short(line.text)}" for line in filter(was_skipped, alignment.lines)], "in the JSON"
+            [f"never spoken: {_short(line.text)}" for line in filter(is_unspoken, alignment.lines)], "in the JSON"
         )
         gaps = [f"not in the text, {gap.start:.2f} to {gap.end:.2f} s: {_short(gap.heard)}" for gap in alignment.gaps]
         first_few(gaps, "in the JSON")

@@ -3,10 +3,9 @@
 from pathsum._core.errors import needs_extra
 
 with needs_extra("speech"):
-    from pathsum.speech.aligner import Aligner, align_emissions
-    from pathsum.speech.alignment import AlignedWord, Alignment, Character, Gap, Line, Recording
+    from pathsum.speech.aligner import Aligner, Alignment, align_emissions
+    from pathsum.speech.results import AlignedWord, Character, Gap, HeardWord, Line, Recording, Transcript
     from pathsum.speech.transcriber import Transcriber
-    from pathsum.speech.transcript import HeardWord, Transcript
 
 __all__ = [
     "AlignedWord",

@@ -3,67 +3,92 @@
 import dataclasses
 import os
 from collections.abc import Sequence
+from pathlib import Path
 
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
 from pathsum._core import checks
-from pathsum._core.checks import choose_device
 from pathsum.align.lines import MAX_CELLS
-from pathsum.speech import emissions, judging, placing, readings
-from pathsum.speech.alignment import Alignment
-from pathsum.speech.audio import recorded
-from pathsum.speech.model import DEFAULT_MODEL, SHORTEST_SECONDS, AcousticModel, Progress
-from pathsum.speech.script import Script
-from pathsum.speech.spelling import ListSpeller, Speller
-from pathsum.text.vocabulary import Vocabulary
+from pathsum.speech import audio as audio_io
+from pathsum.speech import confidence, formats, word_alignment
+from pathsum.speech.audio import Audio
+from pathsum.speech.decoding import Emissions
+from pathsum.speech.formats import native
+from pathsum.speech.models import ctc, emissions
+from pathsum.speech.results import AlignedText
+from pathsum.speech.text import parse, verbalize
+from pathsum.speech.text.parse import ParsedText
+from pathsum.speech.text.tokenize import Tokenizer, UnigramTokenizer
 
 
 @dataclasses.dataclass(frozen=True)
-class Options:
-    language: str
-    search: placing.Search
+class Alignment(AlignedText):
+    """Every word of a text, in order. `start` and `end` bound the audio that was searched."""
+
+    def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
+        """Write the format that the name's ending asks for. Without `overwrite`, replace only pathsum's own output."""
+        formats.save(self, Path(path), overwrite)
 
     @staticmethod
-    def of(language: str, skip_lines: bool, gap_penalty: float) -> "Options":
-        """A gap inside a line costs more than one between lines, or a line could reach out for words elsewhere."""
-        penalty = checks.as_float("gap_penalty", gap_penalty)
-        return Options(readings.check_language(language), placing.Search(penalty, penalty + 1, bool(skip_lines)))
+    def load(path: str | os.PathLike[str]) -> "Alignment":
+        """Read the JSON that `save` wrote."""
+        return Alignment(**vars(native.read(Path(path))))
 
 
-class Target:
-    """A script spelled for a model."""
+@dataclasses.dataclass(frozen=True)
+class AlignConfig:
+    language: str | None = None
+    skip_lines: bool = True
+    gap_penalty: float = 3.0
 
-    def __init__(self, script: Script, speller: Speller, frame_seconds: float, options: Options) -> None:
-        search = options.search
-        self.script, self.tokens, self.frame_seconds, self.search = script, speller.tokens, frame_seconds, search
-        self.lines = placing.units_of(script, speller, options.language)
-        lines = [placing.first_labels(line, speller.separator)[0] for line in self.lines]
-        self.needed = placing.frames_needed([label for line in lines for label in line])
-        self.least = (
-            min(map(placing.frames_needed, filter(None, lines)), default=0) if search.skip_lines else self.needed
-        )
+    def __post_init__(self) -> None:
+        checks.as_float("gap_penalty", self.gap_penalty)
+        verbalize.check_language(self.language)
 
-    def check_fit(self, frames: int, seconds: float, must_fit_whole: bool = False) -> None:
-        if (self.needed if must_fit_whole else self.least) > frames:
+
+class AlignmentTask:
+    """A text that is tokenized for a model, and the audio that it is checked to fit before the model's slow work."""
+
+    def __init__(
+        self, text: ParsedText, audio: Audio, tokenizer: Tokenizer, frame_seconds: float, config: AlignConfig
+    ) -> None:
+        self.text, self.audio, self.frame_seconds, self.config = text, audio, frame_seconds, config
+        self.vocabulary = tokenizer.vocabulary
+        self.lines = word_alignment.spell_lines(text, tokenizer, verbalize.check_language(config.language))
+        lines = [
+            word_alignment.join_labels(line, [path.chosen for path in line], self.vocabulary.separator, trails=True)[0]
+            for line in self.lines
+        ]
+        self._whole_frames = word_alignment.frames_needed([label for line in lines for label in line])
+        self._line_frames = min(map(word_alignment.frames_needed, filter(None, lines)), default=0)
+        self._check_fit(int(audio.seconds / frame_seconds) + 2, config.skip_lines)  # Only the model knows exactly.
+
+    def _check_fit(self, frames: int, skip_lines: bool) -> None:
+        name, needed, seconds = self.text.name, self._whole_frames, self.audio.seconds
+        if (self._line_frames if skip_lines else needed) > frames:
             raise ValueError(
-                f"{self.script.name}: is too long for the audio: it needs {self.needed} frames "
-                f"({self.needed * self.frame_seconds:.2f} s), and the audio lasts {seconds:.2f} s; {judging.FOREIGN}"
+                f"{name}: is too long for the audio: it needs {needed} frames ({needed * self.frame_seconds:.2f} s), "
+                f"and the audio lasts {seconds:.2f} s; {confidence.MISMATCH}{self.audio.other_tracks}"
             )
-        if frames * self.needed > MAX_CELLS:
-            raise ValueError(f"{self.script.name}: is too much text to align with {seconds / 3600:.1f} hours at once")
+        if frames * needed > MAX_CELLS:
+            raise ValueError(f"{name}: is too much text to align with {seconds / 3600:.1f} hours at once")
 
-    def align(self, scores: Tensor, seconds: float, start: float = 0.0) -> Alignment:
-        """The scores are those of so many seconds, from `start` on."""
-        self.check_fit(len(scores), seconds)
-        placer = placing.Placer(scores, self.tokens, self.frame_seconds, self.lines, self.search.gap_penalty)
-        placer.place(self.search)
-        if not (is_found := any(unit.spans for line in self.lines for unit in line)):
-            self.check_fit(len(scores), seconds, must_fit_whole=True)
-            placer.place(dataclasses.replace(self.search, skip_lines=False))
-        judge = judging.Judge(scores, self.tokens, self.frame_seconds, start, self.lines)
-        return judge.alignment(self.script, start + max(seconds, len(scores) * self.frame_seconds), is_found)
+    def align(self, log_probs: Tensor) -> Alignment:
+        audio, penalty, skip_lines = self.audio, float(self.config.gap_penalty), bool(self.config.skip_lines)
+        self._check_fit(len(log_probs), skip_lines)
+        aligner = word_alignment.WordAligner(log_probs, self.vocabulary, self.frame_seconds, self.lines, penalty)
+        aligner.align(skip_lines)
+        if not (is_found := any(path.spans for line in self.lines for path in line)):
+            self._check_fit(len(log_probs), skip_lines=False)
+            aligner.align(skip_lines=False)
+        scorer = confidence.Scorer(Emissions(log_probs, self.vocabulary, self.frame_seconds, audio.start), self.lines)
+        found = scorer.result(
+            self.text, audio.start + max(audio.seconds, len(log_probs) * self.frame_seconds), is_found
+        )
+        warnings = (*(mismatch + audio.other_tracks for mismatch in found.warnings), *audio.warnings)
+        return Alignment(**vars(dataclasses.replace(found, warnings=warnings, audio=audio.recording)))
 
 
 class Aligner:
@@ -72,69 +97,63 @@ class Aligner:
     Args:
         model: a Hugging Face CTC model's name, or its folder.
         device: where the model and the search run; the GPU by default, if there is one.
-        language: the language in which numbers are read, such as "en" or "pt-BR".
+        language: such as "de" or "pt-BR". It chooses an MMS model's adapter, and how numbers are read. By default
+            the model stays as it is, and numbers are read in English.
         skip_lines: mark the lines that were never spoken. Otherwise every line gets frames.
         gap_penalty: what a frame of speech costs if no word takes it. Higher values skip fewer lines.
     """
 
     def __init__(
         self,
-        model: str | os.PathLike[str] = DEFAULT_MODEL,
+        model: str | os.PathLike[str] = ctc.DEFAULT_MODEL,
         *,
         device: str | torch.device | None = None,
-        language: str = "en",
+        language: str | None = None,
         skip_lines: bool = True,
         gap_penalty: float = 3.0,
     ) -> None:
-        self._options = Options.of(language, skip_lines, gap_penalty)
-        self._model = AcousticModel(model, choose_device(device))
-
-    def _target(self, script: Script) -> Target:
-        return Target(script, self._model.speller, self._model.hop / self._model.rate, self._options)
-
-    def _check(self, target: Target, name: str, samples: int) -> None:
-        """The estimate spares a long wait for the model; only its output gives the exact count."""
-        if samples < SHORTEST_SECONDS * self._model.rate:
-            raise ValueError(f"{name}: lasts less than {SHORTEST_SECONDS} s, too short to align")
-        target.check_fit(samples // self._model.hop + 2, samples / self._model.rate)
+        self._config = AlignConfig(language, skip_lines, gap_penalty)
+        self._model = ctc.CtcModel(model, checks.choose_device(device), language)
 
     def align(
         self,
         audio: str | os.PathLike[str] | ArrayLike,
-        text: str | os.PathLike[str],
+        text: str | os.PathLike[str] | ParsedText,
         *,
         sample_rate: int | None = None,
         channel: int | None = None,
-        progress: Progress | None = None,
+        track: int | str | None = None,
+        encoding: str | None = None,
+        progress: ctc.Progress | None = None,
     ) -> Alignment:
         """Give times to every word of `text`; a word is whatever white space sets apart.
 
         Args:
             audio: a file, or one channel of samples with their `sample_rate`.
-            text: the words or subtitles as a string, or their file as a `Path`.
-            channel: the file's channel to hear, from 0; by default the mean of them all.
+            text: the words, subtitles or TextGrid as a string, or their file as a `Path`.
+            channel: the file's channel, from 0; by default the mean of them all.
+            track: a video's audio track, by its number from 0 or its language; by default the file's own choice.
+            encoding: that of a text file without a byte-order mark; UTF-8 by default.
             progress: called with the seconds of audio done, and the seconds in all.
 
         Raises:
             ValueError: for a file that cannot be understood, or a text that cannot be spelled or cannot fit.
             OSError: for a file that cannot be read.
         """
-        return self._align(audio, Script.of(text), sample_rate, channel, progress)
+        parsed = parse.load(text, encoding)
+        sound = audio_io.load(audio, sample_rate, self._model.sample_rate, channel, track)
+        task = task_for(self._model, parsed, sound, self._config)
+        log_probs = self._model.emissions(sound.samples, progress)
+        del sound
+        return task.align(log_probs)
 
-    def _align(
-        self,
-        audio: str | os.PathLike[str] | ArrayLike,
-        script: Script,
-        sample_rate: int | None,
-        channel: int | None,
-        progress: Progress | None,
-    ) -> Alignment:
-        target = self._target(script)
-        name, samples, recording = recorded(audio, sample_rate, self._model.rate, channel)
-        self._check(target, name, len(samples))
-        scores, seconds = self._model.emissions(samples, progress), len(samples) / self._model.rate
-        del samples
-        return dataclasses.replace(target.align(scores, seconds), audio=recording)
+
+def task_for(model: ctc.CtcModel, text: ParsedText, audio: Audio, config: AlignConfig) -> AlignmentTask:
+    """The task does not hold the samples, which may be gigabytes."""
+    if audio.seconds < ctc.MIN_SECONDS:
+        raise ValueError(f"{audio.name}: lasts less than {ctc.MIN_SECONDS} s, too short to align")
+    described = dataclasses.replace(audio, samples=audio_io.NO_SAMPLES)
+    return AlignmentTask(text, described, model.tokenizer, model.frame_seconds, config)
 
 
 def align_emissions(
@@ -143,11 +162,12 @@ def align_emissions(
     tokens: Sequence[str],
     frame_seconds: float,
     *,
-    blank: str | None = None,
+    blank: str | int | None = None,
     separator: str | None = None,
-    language: str = "en",
+    language: str | None = None,
     skip_lines: bool = True,
     gap_penalty: float = 3.0,
+    encoding: str | None = None,
 ) -> Alignment:
     """Align a text with the scores of any CTC model. The other arguments are `Aligner`'s.
 
@@ -155,13 +175,25 @@ def align_emissions(
         scores: T×V logits, log-probabilities or probabilities. The search runs on their device.
         tokens: each column's token.
         frame_seconds: the time from one frame to the next.
-        blank: the blank's name, if it is not a usual one such as <blk> or <pad>.
+        blank: the blank's token or column, if it is not a usual one such as <blk> or <pad>.
         separator: the token between words, if it is not a usual one such as |.
     """
     if checks.as_float("frame_seconds", frame_seconds) == 0:
         raise ValueError(f"frame_seconds is {frame_seconds}, but must be finite and above 0")
-    ready = emissions.as_log_probs("scores", scores)
-    table = emissions.fitted(Vocabulary.of("tokens", dict(enumerate(tokens)), blank, separator), ready, "scores")
-    options = Options.of(language, skip_lines, gap_penalty)
-    target = Target(Script.of(text), ListSpeller(table, ready), frame_seconds, options)
-    return target.align(ready, len(ready) * frame_seconds)
+    log_probs, config = emissions.as_log_probs("scores", scores), AlignConfig(language, skip_lines, gap_penalty)
+    vocabulary = emissions.vocabulary_for("scores", log_probs, "tokens", dict(enumerate(tokens)), blank, separator)
+    audio = Audio("scores", audio_io.NO_SAMPLES, 0.0, len(log_probs) * frame_seconds)
+    tokenizer = UnigramTokenizer(vocabulary, log_probs)
+    return AlignmentTask(parse.load(text, encoding), audio, tokenizer, frame_seconds, config).align(log_probs)
+
+
+def align_emissions_file(
+    file: emissions.EmissionsFile, text: ParsedText, audio: Audio | None, config: AlignConfig, device: str | None
+) -> Alignment:
+    """The audio tells how long a frame is, and when the first one is."""
+    log_probs = emissions.read(file.path, Path(audio.name if audio else text.name).stem)
+    log_probs = log_probs.to(checks.choose_device(device))
+    frame_seconds = file.frame_seconds_for(len(log_probs), audio)
+    audio = audio or Audio(str(file.path), audio_io.NO_SAMPLES, 0.0, len(log_probs) * frame_seconds)
+    tokenizer = file.tokenizer_for(log_probs, config.language)
+    return AlignmentTask(text, audio, tokenizer, frame_seconds, config).align(log_probs)

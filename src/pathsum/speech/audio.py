@@ -1,6 +1,8 @@
-"""Reading a recording as one channel at a model's rate."""
+"""Reading a recording as one channel at a model's rate, on the clock that a player shows."""
 
 import contextlib
+import dataclasses
+import io
 import itertools
 import os
 import struct
@@ -15,171 +17,274 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 
 from pathsum._core import checks
-from pathsum.speech.alignment import Recording
+from pathsum.speech import languages
+from pathsum.speech.results import Recording
 
 Samples = NDArray[np.float32]
 
+NO_SAMPLES: Samples = np.zeros(0, np.float32)
 MAX_HOURS = 24
 SLACK_SECONDS = 0.25
-"""How far the samples may fall short of the file's own clock before some count as lost."""
+"""How far the samples may fall short of the length that a file states."""
+DRIFT_SECONDS, MAX_OVERLAP_SECONDS = 0.05, 1.0
+"""How far a video's timestamps may stray from its samples before they are followed, and how far they may go back."""
 
 _PIECE_SAMPLES = 1 << 16
-
+_VIDEO_FORMATS = ("matroska", "mov", "asf")
+"""In these, timestamps may skip. In the others, that means that data is lost."""
 # Containers that hold their own samples. Playlists, which name other files and hosts, are left out.
-_OPTIONS = {
-    "format_whitelist": "wav,w64,flac,mp3,ogg,mov,aac,aiff,caf,matroska,asf,au,nistsphere",
-    "protocol_whitelist": "",
+_OPEN: dict[str, Any] = {
+    "options": {
+        "format_whitelist": ",".join(("wav,w64,flac,mp3,ogg,aac,aiff,caf,au,nistsphere", *_VIDEO_FORMATS)),
+        "protocol_whitelist": "",
+    }
 }
-# Before version 19, PyAV refuses tags that are not UTF-8 unless it is told otherwise. Later ones lack the option.
-_ANY_TAGS: dict[str, Any] = {"metadata_errors": "ignore"} if int(av.__version__.split(".")[0]) < 19 else {}
+if int(av.__version__.split(".")[0]) < 19:  # The newest for Python 3.10 and 3.11 refuse tags that are not UTF-8.
+    _OPEN["metadata_errors"] = "ignore"
+
+
+@dataclasses.dataclass(frozen=True)
+class Audio:
+    """One channel, from the moment at which its sound starts."""
+
+    name: str
+    """What to call it in an error."""
+    samples: Samples
+    start: float
+    seconds: float
+    recording: Recording | None = None
+    warnings: tuple[str, ...] = ()
+    other_tracks: str = ""
+    """Ends a message that says that a text does not match."""
+
+
+def _describe(tracks: list[Any], but: int | None = None) -> str:
+    return ", ".join(f"{i}{f' ({t.language})' * bool(t.language)}" for i, t in enumerate(tracks) if i != but)
+
+
+def _choose_track(tracks: list[Any], wanted: int | str | None) -> int:
+    """Of several that would do, the first that the file marks as a default."""
+    if not tracks:
+        raise ValueError("holds no audio")
+    if wanted is None:
+        found = list(range(len(tracks)))
+    elif isinstance(wanted, str) and not wanted.isdecimal():
+        found = [i for i, track in enumerate(tracks) if languages.matching(wanted, [track.language or ""])]
+    else:
+        found = [i for i in range(len(tracks)) if i == int(wanted)]
+    if not found:
+        raise ValueError(f"has no audio track {wanted!r}: it has {_describe(tracks)}")
+    return next((i for i in found if tracks[i].disposition & av.stream.Disposition.default), found[0])
+
+
+def _wav_data_bytes(head: bytes) -> int:
+    """By a walk through the RIFF chunks. A program that writes to a pipe cannot know the size, and puts a huge one."""
+    at = 12
+    while head.startswith(b"RIFF") and at + 8 <= len(head):
+        name, size = struct.unpack_from("<4sI", head, at)
+        if name == b"data":
+            return int(size) if size < 0x7FFF0000 else 0
+        at += 8 + size + size % 2
+    return 0
+
+
+def _has_frame_count(head: bytes) -> bool:
+    """An MP3's Xing or Info header stands at a fixed place in its first frame, after any ID3 tag."""
+    at = 10 + sum(byte << 7 * i for i, byte in enumerate(head[9:5:-1])) if head.startswith(b"ID3") else 0
+    return any(head.startswith((b"Xing", b"Info"), at + offset) for offset in (13, 21, 36))
+
+
+class _Reader:
+    """One channel of one track of an open file."""
+
+    def __init__(self, container: Any, head: bytes, channel: int | None, track: int | str | None) -> None:
+        self.container, self.tracks, self.channel = container, list(container.streams.audio), channel
+        self.track = _choose_track(self.tracks, track)
+        self.stream, self.format = self.tracks[self.track], container.format.name.split(",")[0]
+        if self.stream.codec_context is None:
+            raise ValueError("its audio is in a codec that FFmpeg cannot decode")
+        self.seconds, self.holes = 0.0, list[tuple[float, float]]()
+        # FFmpeg guesses some lengths from the file's size; those do not count.
+        self.stated_seconds = 0.0
+        if self.format == "wav" and (bit_rate := self.stream.codec_context.bit_rate):
+            self.stated_seconds = 8 * _wav_data_bytes(head) / bit_rate
+        elif self.format in ("flac", "mov") or (self.format == "mp3" and _has_frame_count(head)):
+            self.stated_seconds = float((self.stream.duration or 0) * self.stream.time_base)
+        self._check(self.stated_seconds, self.stream.codec_context.layout.nb_channels)
+
+    def _check(self, seconds: float, channels: int) -> None:
+        if seconds > MAX_HOURS * 3600:
+            raise ValueError(f"is longer than a recording may be ({MAX_HOURS} hours): split it")
+        if self.channel is not None and not 0 <= self.channel < channels:
+            raise ValueError(f"has no channel {self.channel}: it has {channels}, counted from 0")
+
+    def _frames(self) -> Iterator[av.AudioFrame]:
+        """Bytes that fail to decode are forgiven only as tags: at the end, or where MP3s were joined."""
+        failure = None
+        for packet in self.container.demux(self.stream):
+            try:
+                frames = packet.decode()
+            except av.InvalidDataError as error:
+                if not bytes(packet).startswith((b"ID3", b"TAG")):
+                    failure = error
+                continue
+            if frames and failure is not None and packet.size:
+                raise failure
+            yield from frames
+
+    def _follow_clock(self) -> Iterator[tuple[av.AudioFrame, int]]:
+        """Each frame, with the samples of silence that come before it. A negative count is an overlap."""
+        origin, is_video = None, self.format in _VIDEO_FORMATS
+        for frame in self._frames():
+            late, tolerance = 0.0, DRIFT_SECONDS
+            if frame.time is not None:
+                if origin is None:  # A player's clock starts with the earliest stream.
+                    start, has_others = self.container.start_time, len(self.container.streams) > 1
+                    is_shared = has_others and start is not None and (is_video or self.format == "ogg")
+                    origin = max(start / av.time_base, 0) if is_shared else frame.time
+                    tolerance = 0.001
+                late = frame.time - origin - self.seconds
+            if self.seconds and not is_video:
+                if late > SLACK_SECONDS:
+                    raise ValueError(f"is damaged: {late:.2f} s of its audio are missing at {self.seconds:.2f} s")
+                late = 0.0
+            if late < -MAX_OVERLAP_SECONDS:
+                raise ValueError(f"is damaged: its timestamps go back by {-late:.2f} s at {self.seconds:.2f} s")
+            if silence := round(late * frame.sample_rate) if abs(late) > tolerance else 0:
+                self.holes.append((round(self.seconds, 6), round(silence / frame.sample_rate, 6)))
+            self.seconds += (silence + frame.samples) / frame.sample_rate
+            self._check(self.seconds, frame.layout.nb_channels)
+            frame.pts = None
+            yield frame, silence
+
+    def _mono(self, frames: Iterator[tuple[av.AudioFrame, int]], channels: int) -> Iterator[Samples]:
+        """For frames of one format."""
+        to_float, overlap = av.AudioResampler("flt", frame_size=_PIECE_SAMPLES), 0
+
+        def convert(frame: av.AudioFrame | None) -> Iterator[Samples]:
+            nonlocal overlap
+            for floats in to_float.resample(frame):
+                sides = floats.to_ndarray().reshape(-1, channels).T
+                mono = sum(sides[1:], sides[0]) / np.float32(channels) if self.channel is None else sides[self.channel]
+                if not np.isfinite(mono).all():
+                    raise ValueError("holds samples that are not finite numbers")
+                yield np.ascontiguousarray(mono[overlap:])
+                overlap = max(overlap - len(mono), 0)
+
+        for frame, silence in frames:
+            if silence:
+                yield from convert(None)
+                to_float, overlap = av.AudioResampler("flt", frame_size=_PIECE_SAMPLES), overlap + max(-silence, 0)
+                for done in range(0, silence, _PIECE_SAMPLES):
+                    yield np.zeros(min(silence - done, _PIECE_SAMPLES), np.float32)
+            yield from convert(frame)
+        yield from convert(None)
+
+    def pieces(self, rate: int | None) -> Iterator[Samples]:
+        """Joined recordings may change their rate or channels on the way."""
+
+        def kind(pair: tuple[av.AudioFrame, int]) -> tuple[int, int, str]:
+            return pair[0].sample_rate, pair[0].layout.nb_channels, pair[0].format.name
+
+        for (given_rate, channels, _), frames in itertools.groupby(self._follow_clock(), kind):
+            if rate in (None, given_rate):
+                yield from self._mono(frames, channels)
+            else:
+                resampler = soxr.ResampleStream(given_rate, rate, 1)
+                yield from map(resampler.resample_chunk, self._mono(frames, channels))
+                yield resampler.resample_chunk(np.zeros(0, np.float32), last=True)
+        if self.seconds < (stated := self.stated_seconds) - SLACK_SECONDS:
+            raise ValueError(f"is cut short or damaged: it should last {stated:.2f} s, but holds {self.seconds:.2f} s")
+        if self.seconds == 0:
+            raise ValueError("holds no audio")
 
 
 @contextlib.contextmanager
-def open_audio(path: Path) -> Iterator[tuple[Any, float]]:
-    """A file's container and the seconds that it promises. Errors within come out naming the file."""
-    with path.open("rb") as file:
-        head = file.peek(4096)
-        if not head:
+def _open(path: Path, channel: int | None, track: int | str | None) -> Iterator[_Reader]:
+    """Errors within come out naming the file."""
+    with io.BufferedReader(io.FileIO(path), 1 << 16) as file:
+        if not (head := file.peek()):
             raise ValueError(f"{path}: is empty")
         try:
-            with av.open(file, "r", options=_OPTIONS, **_ANY_TAGS) as container:
-                if not container.streams.audio:
-                    raise ValueError("holds no audio")
-                promised = _promised_seconds(container, head)
-                _check_length(promised)
-                yield container, promised
+            with av.open(file, "r", **_OPEN) as container:
+                yield _Reader(container, head, channel, track)
         except (av.FFmpegError, OSError):
-            raise ValueError(f"{path}: is damaged, or is not audio (WAV, FLAC, MP3, Ogg or M4A)") from None
+            raise ValueError(f"{path}: is damaged, or is not audio (WAV, FLAC, MP3, Ogg, MP4 or MKV)") from None
         except ValueError as error:
             raise ValueError(f"{path}: {error}") from None
 
 
-def rough_seconds(path: Path, channel: int | None = None) -> float:
-    """From the header alone, or 0."""
-    with open_audio(path) as (container, promised):
-        check_channel(channel, container.streams.audio[0].codec_context.layout.nb_channels)
-        return promised or float((container.duration or 0) / av.time_base)
+def probe(path: Path, channel: int | None = None, track: int | str | None = None) -> float:
+    """Find what is plainly wrong from the header alone, and about how many seconds there are, or 0."""
+    if path.is_fifo():  # A pipe can be read only once.
+        return 0.0
+    with _open(path, channel, track) as reader:
+        return reader.stated_seconds or float((reader.container.duration or 0) / av.time_base)
 
 
-def read_recording(path: Path, rate: int | None, channel: int | None = None) -> tuple[Samples, Recording]:
-    """Decode a file's first audio stream: one channel, or the mean of them all. Without a rate, keep no samples."""
-    data, seconds = bytearray(), 0.0  # It grows in place, where joining pieces would hold everything twice.
-    with open_audio(path) as (container, promised):
-        codec = container.streams.audio[0].codec_context
-        for piece, seconds in _decode(container, rate, promised, channel):  # noqa: B007
+def real_path(path: Path) -> str:
+    """Without links among its folders, so that a relative path to it holds. The file keeps its own name."""
+    return str(path.absolute().parent.resolve() / path.name)
+
+
+def read(path: Path, rate: int | None, channel: int | None = None, track: int | str | None = None) -> Audio:
+    """Decode one channel, or the mean of them all. Without a rate, keep no samples."""
+    data = bytearray()  # It grows in place, where joining pieces would hold everything twice.
+    with _open(path, channel, track) as reader:
+        for piece in reader.pieces(rate):
             data += piece.data if rate else b""
-        shape = (codec.sample_rate, round(seconds * codec.sample_rate), codec.layout.nb_channels)
-    return np.frombuffer(data, np.float32), Recording(os.path.abspath(path), *shape, channel)
+        codec, others = reader.stream.codec_context, _describe(reader.tracks, but=reader.track)
+        shape = codec.sample_rate, round(reader.seconds * codec.sample_rate), codec.layout.nb_channels
+    recording = Recording(real_path(path), *shape, channel, reader.track if others else None, tuple(reader.holes))
+    samples = np.frombuffer(data, np.float32)[round(recording.delay * (rate or 0)) :]
+    holes = [f"{at:.2f} to {at + length:.2f} s" for at, length in reader.holes if at and length > SLACK_SECONDS]
+    listed = ", ".join(holes[:10]) + f" and in {len(holes) - 10} more places" * (len(holes) > 10)
+    return Audio(
+        str(path),
+        samples,
+        recording.delay,
+        len(samples) / rate if rate else recording.seconds - recording.delay,
+        recording,
+        (f"the audio is missing from {listed}, which counts as silence",) * bool(holes),
+        f"; this is audio track {reader.track}, and --track chooses another: {others}" * bool(others),
+    )
 
 
-def read_audio(path: Path, rate: int) -> Samples:
-    return read_recording(path, rate)[0]
+def load(
+    audio: str | os.PathLike[str] | ArrayLike,
+    sample_rate: int | None,
+    rate: int,
+    channel: int | None = None,
+    track: int | str | None = None,
+) -> Audio:
+    """A file, or a caller's samples, at a model's rate."""
+    channel = None if channel is None else checks.as_int("channel", channel)
+    track = track if isinstance(track, str | None) else checks.as_int("track", track)
+    if isinstance(audio, str | os.PathLike):
+        if sample_rate is not None:
+            raise ValueError("sample_rate goes with samples only: a file states its own")
+        return read(Path(audio), rate, channel, track)
+    if channel is not None or track is not None:
+        raise ValueError("channel and track go with a file only: samples are one channel already")
+    if sample_rate is None or checks.as_int("sample_rate", sample_rate) <= 0:
+        raise ValueError(f"samples need a sample_rate above 0, not {sample_rate}")
+    samples = np.asarray(audio.detach().cpu().float() if isinstance(audio, torch.Tensor) else audio, np.float32)
+    if samples.ndim != 1 or not np.isfinite(samples).all():
+        raise ValueError(f"audio must be one channel of finite samples (its shape is {samples.shape})")
+    samples = samples if sample_rate == rate else soxr.resample(samples, sample_rate, rate)
+    return Audio("audio", samples, 0.0, len(samples) / rate)
 
 
 def pieces_of(recording: Recording, rate: int) -> Iterator[Samples]:
-    """A recording's samples again, a little at a time."""
-    path, seconds = Path(recording.path), 0.0
+    """A recording's samples again, from the player's start, a little at a time."""
+    path = Path(recording.path)
     if path.is_fifo():
         raise ValueError(f"{path}: is a pipe, which cannot be read twice")
-    with open_audio(path) as (container, promised):
-        for piece, seconds in _decode(container, rate, promised, recording.channel):  # noqa: B007
-            yield piece
-        if abs(seconds - recording.seconds) > SLACK_SECONDS:
-            raise ValueError(f"lasts {seconds:.2f} s, but what was aligned lasted {recording.seconds:.2f} s")
+    with _open(path, recording.channel, recording.track or 0) as reader:
+        yield from reader.pieces(rate)
+        if abs(reader.seconds - recording.seconds) > SLACK_SECONDS:
+            raise ValueError(f"lasts {reader.seconds:.2f} s, but what was aligned lasted {recording.seconds:.2f} s")
 
 
 def as_pcm(samples: Samples) -> NDArray[np.int16]:
     return (samples * 32768).round().clip(-32768, 32767).astype("<i2")
-
-
-def resampled(samples: Samples, given_rate: int, rate: int) -> Samples:
-    result: Samples = samples if given_rate == rate else soxr.resample(samples, given_rate, rate)
-    return result
-
-
-def recorded(
-    audio: str | os.PathLike[str] | ArrayLike, sample_rate: int | None, rate: int, channel: int | None = None
-) -> tuple[str, Samples, Recording | None]:
-    """What to call a file or a caller's samples in an error, the samples at a model's rate, and their file."""
-    channel = None if channel is None else checks.as_int("channel", channel)
-    if isinstance(audio, str | os.PathLike):
-        if sample_rate is not None:
-            raise ValueError("sample_rate goes with samples only: a file states its own")
-        return str(audio), *read_recording(Path(audio), rate, channel)
-    if channel is not None:
-        raise ValueError("channel goes with a file only: samples are one channel already")
-    if sample_rate is None or checks.as_int("sample_rate", sample_rate) <= 0:
-        raise ValueError(f"samples need a sample_rate above 0, not {sample_rate}")
-    given = np.asarray(audio.detach().cpu().float() if isinstance(audio, torch.Tensor) else audio, np.float32)
-    if given.ndim != 1 or not np.isfinite(given).all():
-        raise ValueError(f"audio must be one channel of finite samples (its shape is {given.shape})")
-    return "audio", resampled(given, sample_rate, rate), None
-
-
-def _promised_seconds(container: Any, head: bytes) -> float:
-    """The length that the header states, or 0. FFmpeg guesses some from the file's size; those do not count."""
-    stream, kind = container.streams.audio[0], container.format.name.split(",")[0]
-    if kind == "wav" and (at := head.find(b"data")) > 0 and len(head) >= at + 8 and stream.codec_context.bit_rate:
-        (size,) = struct.unpack_from("<I", head, at + 4)
-        # A program that writes to a pipe cannot know the size, and puts a huge one.
-        return float(8 * size / stream.codec_context.bit_rate) if size < 0x7FFF0000 and head[:4] == b"RIFF" else 0.0
-    is_stated = kind in ("flac", "mov") or (kind == "mp3" and (b"Xing" in head or b"Info" in head))
-    return float(stream.duration * stream.time_base) if is_stated and stream.duration else 0.0
-
-
-def _frames(container: Any) -> Iterator[av.AudioFrame]:
-    """Decoded frames. Bytes that fail to decode are forgiven only as tags: at the end, or where MP3s were joined."""
-    failure = None
-    for packet in container.demux(container.streams.audio[0]):
-        try:
-            frames = packet.decode()
-        except av.InvalidDataError as error:
-            if not bytes(packet).startswith((b"ID3", b"TAG")):
-                failure = error
-            continue
-        if frames and failure is not None and packet.size:
-            raise failure
-        yield from frames
-
-
-def _decode(container: Any, rate: int | None, promised: float, channel: int | None) -> Iterator[tuple[Samples, float]]:
-    """Pieces of one channel, each with the seconds read so far."""
-    seconds, origin = 0.0, None
-    # Joined recordings may change their rate or channels on the way.
-    runs = itertools.groupby(_frames(container), lambda f: (f.sample_rate, f.layout.nb_channels, f.format.name))
-    for (given_rate, channels, _), frames in runs:
-        check_channel(channel, channels)
-        to_float = av.AudioResampler("flt", frame_size=_PIECE_SAMPLES)
-        to_rate = soxr.ResampleStream(given_rate, rate or given_rate, 1)
-        for frame in itertools.chain(frames, [None]):
-            if frame is not None:
-                if frame.time is not None:
-                    origin = frame.time if origin is None else origin
-                    if frame.time - origin > seconds + SLACK_SECONDS:
-                        raise ValueError(
-                            f"is damaged: its audio is missing from {seconds:.2f} s to {frame.time - origin:.2f} s"
-                        )
-                frame.pts = None
-                seconds += frame.samples / given_rate
-                _check_length(seconds)
-            for floats in to_float.resample(frame):
-                sides = floats.to_ndarray().reshape(-1, channels).T
-                mono = sides[channel].copy() if channel is not None else sum(sides[1:], sides[0]) / np.float32(channels)
-                if not np.isfinite(mono).all():
-                    raise ValueError("holds samples that are not finite numbers")
-                yield (mono if rate in (None, given_rate) else to_rate.resample_chunk(mono)), seconds
-        yield to_rate.resample_chunk(np.zeros(0, np.float32), last=True), seconds
-    if seconds < promised - SLACK_SECONDS:
-        raise ValueError(f"is cut short or damaged: it should last {promised:.2f} s, but holds {seconds:.2f} s")
-    if seconds == 0:
-        raise ValueError("holds no audio")
-
-
-def check_channel(channel: int | None, channels: int) -> None:
-    if channel is not None and not 0 <= channel < channels:
-        raise ValueError(f"has no channel {channel}: it has {channels}, counted from 0")
-
-
-def _check_length(seconds: float) -> None:
-    if seconds > MAX_HOURS * 3600:
-        raise ValueError(f"is longer than a recording may be ({MAX_HOURS} hours): split it")

@@ -1,24 +1,21 @@
 """From a recording to its words."""
 
+import dataclasses
 import os
-from pathlib import Path
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from numpy.typing import ArrayLike
 
 from pathsum._core.checks import choose_device
-from pathsum.speech import transcript
-from pathsum.speech.audio import recorded
-from pathsum.speech.model import DEFAULT_MODEL, SHORTEST_SECONDS, AcousticModel, Progress
-from pathsum.speech.transcript import Transcript
+from pathsum.speech import audio as audio_io
+from pathsum.speech import decoding
+from pathsum.speech.models.ctc import DEFAULT_MODEL, MIN_SECONDS, CtcModel, Progress
+from pathsum.speech.results import Transcript
 from pathsum.text.symbols import Symbols
 from pathsum.wfst import Decoder, Graph
-from pathsum.wfst.boosts import Bonuses
-from pathsum.wfst.io import graph_file as saved
-
-ACOUSTIC_SCALE = 2.0
-"""A CTC model knows some of the language itself, so the language model gets the usual half weight."""
+from pathsum.wfst.graph import read_for_model
 
 
 class Transcriber:
@@ -26,11 +23,13 @@ class Transcriber:
 
     Args:
         model: a Hugging Face CTC model's name, or its folder.
-        graph: a decoding graph for that model, or its file. Without one, each frame takes its likeliest token.
+        graph: a decoding graph for that model, or its file. Without one, decoding is greedy.
         words: the words of a graph in an OpenFst file.
         device: where the model and the search run; the GPU by default, if there is one.
-        search: options of `pathsum.wfst.Decoder`. Here `acoustic_scale` is 2 by default, and a
-            `lattice_beam` gives each transcript a lattice and each word a confidence.
+        language: chooses the adapter of a model such as MMS.
+        encoding: that of the graph's text files, if they have no byte-order mark; UTF-8 by default.
+        search: options of `pathsum.wfst.Decoder`. A `lattice_beam` gives each transcript a lattice, and each word a
+            confidence.
     """
 
     def __init__(
@@ -40,64 +39,51 @@ class Transcriber:
         graph: Graph | str | os.PathLike[str] | None = None,
         words: Symbols | None = None,
         device: str | torch.device | None = None,
+        language: str | None = None,
+        encoding: str | None = None,
         **search: Any,
     ) -> None:
         if graph is None and search:
             raise ValueError(f"{next(iter(search))} is an option of the search, and needs a graph")
         if words is not None and (graph is None or isinstance(graph, Graph)):
             raise ValueError("words goes with a graph that is given as a file")
-        self._model, self._decoder = AcousticModel(model, choose_device(device)), None
+        self.model, self.decoder = CtcModel(model, choose_device(device), language), None
+        if language is not None and not self.model.has_adapters:
+            raise ValueError(f"language is {language!r}, but the model has no adapters: choose a model for it")
         if graph is not None:
-            self._decoder = Decoder(
-                self._fitting(graph, words).to(self._model.device), **{"acoustic_scale": ACOUSTIC_SCALE, **search}
-            )
-
-    def _fitting(self, given: Graph | str | os.PathLike[str], words: Symbols | None) -> Graph:
-        tokens = self._model.speller.tokens
-        if isinstance(given, Graph):
-            name, graph = "the graph", given
-        else:
-            roles: dict[str, Any] = {
-                "blank": tokens.blank,
-                "separator": tokens.separator,
-                "word_starts": tokens.word_starts,
-            }
-            name, graph = str(given), Graph.read(given, words, **{} if saved.holds_one(Path(given)) else roles)
-        if graph.words is None:
-            raise ValueError(f"{name}: has no names for its words: give its words.txt (--words)")
-        if graph._most_column >= len(tokens.names):
-            raise ValueError(f"{name}: reads {graph._most_column + 1} columns, but the model has {len(tokens.names)}")
-        if graph._alphabet.blank not in (None, tokens.blank):
-            raise ValueError(f"{name}: its blank is column {graph._alphabet.blank}, but the model's is {tokens.blank}")
-        for token, column in tokens.ordinary.items():
-            if (own := (graph._alphabet.tokens or ())[column : column + 1]) and own[0].casefold() != token.casefold():
-                raise ValueError(f"{name}: is for another model: its token {column} is {own[0]!r}, not {token!r}")
-        return graph
+            fitted = read_for_model(graph, words, self.model.vocabulary, encoding)
+            self.decoder = Decoder(fitted.to(self.model.device), **search)
 
     def transcribe(
         self,
         audio: str | os.PathLike[str] | ArrayLike,
         *,
         sample_rate: int | None = None,
-        boost: Bonuses | None = None,
+        channel: int | None = None,
+        track: int | str | None = None,
+        boost: Mapping[Any, float] | None = None,
         progress: Progress | None = None,
     ) -> Transcript:
         """Transcribe a file, or one channel of samples with their `sample_rate`.
 
-        `boost` maps words of the graph to bonuses. `progress` is called with the seconds of audio done, and the
-        seconds in all.
+        `boost` maps words of the graph to bonuses. The other arguments are those of `Aligner.align`.
 
         Raises:
             ValueError: for a file that cannot be understood, or a graph that has no path as long as the audio.
             OSError: for a file that cannot be read.
         """
-        if boost and self._decoder is None:
+        model, decoder = self.model, self.decoder
+        if boost and decoder is None:
             raise ValueError("boost needs a graph")
-        name, samples, _ = recorded(audio, sample_rate, self._model.rate)
-        if len(samples) < SHORTEST_SECONDS * self._model.rate:
+        sound = audio_io.load(audio, sample_rate, model.sample_rate, channel, track)
+        if sound.seconds < MIN_SECONDS:
             return Transcript(())
-        if self._decoder is None:
-            return transcript.greedy(self._model, self._model.emissions(samples, progress))
-        stream = self._decoder.open(boost=boost)  # A bad boost is found before the model's slow work.
-        self._decoder.advance([stream], (scores := self._model.emissions(samples, progress))[None])
-        return transcript.searched(self._model, self._decoder._graph, stream.finish(), scores, name)
+        stream = decoder.open(boost=boost) if decoder else None  # A bad boost is found before the model's slow work.
+        log_probs = model.emissions(sound.samples, progress)
+        emissions = decoding.Emissions(log_probs, model.vocabulary, model.frame_seconds, sound.start)
+        if decoder is None or stream is None:
+            found = decoding.greedy_transcript(emissions)
+        else:
+            decoder.advance([stream], log_probs[None])
+            found = decoding.graph_transcript(emissions, decoder.graph, stream.finish(), sound.name)
+        return dataclasses.replace(found, warnings=sound.warnings)

@@ -1,18 +1,22 @@
-"""A CTC model's tokens: which is the blank, which parts words, and what text the others stand for."""
+"""A CTC model's vocabulary: which token is the blank, which separates words, and what text the others stand for."""
 
 import dataclasses
 import functools
 import re
 import unicodedata
+from collections.abc import Iterable
 from pathlib import Path
 
 from pathsum.text import symbols
 
-BLANKS = ("<blk>", "<blank>", "<pad>", "[PAD]", "<b>", "<BLANK>", "<ctc_blank>", "_")
+BLANKS = ("<blk>", "<blank>", "<b>", "<BLANK>", "<ctc_blank>", "<pad>", "[PAD]", "_")
 SEPARATORS = ("|", "<space>", " ")
 MAX_TOKENS = 1 << 20
-_STARTS_WORD, _CONTINUES_WORD = ("\u2581", "\u0120"), "##"
-"""SentencePiece's and byte-level BPE's marks, and WordPiece's."""
+_SENTENCEPIECE_SPACE, _BYTE_LEVEL_SPACE, _WORDPIECE_CONTINUATION = "\u2581", "\u0120", "##"
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+# Byte-level BPE writes a printable byte as itself, and numbers the other bytes from U+0100.
+_UNPRINTABLE = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
+_FROM_BYTE_LEVEL = {0x100 + i: byte for i, byte in enumerate(_UNPRINTABLE)}
 
 
 def folded(word: str) -> str:
@@ -25,6 +29,12 @@ def is_marker(name: str) -> bool:
     return re.fullmatch(r"<.+>|\[.+\]", name) is not None
 
 
+def _is_byte_level(names: tuple[str, ...]) -> bool:
+    """Alone, the mark of a space may be just a Maltese letter."""
+    has_all_bytes = set(map(chr, _FROM_BYTE_LEVEL)) <= set(names)
+    return has_all_bytes or any(name[1:] and name[0] == _BYTE_LEVEL_SPACE for name in names)
+
+
 @dataclasses.dataclass(frozen=True)
 class Vocabulary:
     names: tuple[str, ...]
@@ -34,62 +44,102 @@ class Vocabulary:
 
     @staticmethod
     def read(
-        path: Path, blank: str | None = None, separator: str | None = None, encoding: str | None = None
+        path: Path, blank: str | int | None = None, separator: str | None = None, encoding: str | None = None
     ) -> "Vocabulary":
         return Vocabulary.of(str(path), symbols.read(path, encoding), blank, separator)
 
     @staticmethod
-    def of(path: str, given: dict[int, str], blank: str | None, separator: str | None) -> "Vocabulary":
-        """Kaldi's and k2's lists end in symbols such as #0, and some begin with <eps>: those are not columns."""
+    def of(
+        source: str, given: dict[int, str], blank: str | int | None, separator: str | None, columns: int | None = None
+    ) -> "Vocabulary":
+        """`blank` is a token, or a column, which need not have one. `columns` is the scores' width, if it is known."""
+        # Kaldi's and k2's lists end in symbols such as #0, and some begin with <eps>: those are not columns.
         table = {key: name for key, name in given.items() if not re.fullmatch(r"#\d+", name)}
-        if table.get(0) == "<eps>" != blank and {blank, *BLANKS} & set(table.values()):
+        if table.get(0) == "<eps>" and blank not in ("<eps>", 0) and {blank, *BLANKS} & set(table.values()):
             table = {key - 1: name for key, name in table.items() if key}
         if max(table, default=0) >= MAX_TOKENS:
-            raise ValueError(f"{path}: has the id {max(table)}, but there may be only {MAX_TOKENS:,} tokens")
+            raise ValueError(f"{source}: has the id {max(table)}, but there may be only {MAX_TOKENS:,} tokens")
         names = tuple(table.get(column, "") for column in range(max(table, default=0) + 1))
         if len(set(table.values())) < len(table):
             twice = next(name for column, name in enumerate(names) if name and names.index(name) != column)
-            raise ValueError(f"{path}: lists the token {twice!r} twice")
+            raise ValueError(f"{source}: lists the token {twice!r} twice")
 
-        def find(given: str | None, usual: tuple[str, ...]) -> int | None:
-            if given is not None and given not in names:
-                raise ValueError(f"{path}: has no token {given!r}")
-            return next((names.index(name) for name in ([given] if given else usual) if name in names), None)
+        def find(wanted: str | None, usual: tuple[str, ...]) -> int | None:
+            if wanted is not None and wanted not in names:
+                raise ValueError(f"{source}: has no token {wanted!r}")
+            return next((names.index(name) for name in ([wanted] if wanted else usual) if name in names), None)
 
-        if (blank_column := find(blank, BLANKS)) is None:
-            raise ValueError(f"{path}: has none of the usual blanks ({', '.join(BLANKS)}): name it with --blank")
-        if (separator_column := find(separator, SEPARATORS)) == blank_column:
-            raise ValueError(f"{path}: {names[blank_column]!r} cannot be both the blank and the separator")
-        return Vocabulary(names, blank_column, separator_column)
+        if isinstance(blank, str) and blank not in names and re.fullmatch(r"-?\d{1,9}", blank):
+            blank = int(blank)
+        if isinstance(blank, int):
+            # Without the scores' width, a blank may follow the last token, and nothing can count from the end.
+            if not -(columns or 0) <= blank < (columns or len(names) + 1):
+                raise ValueError(f"blank is {blank}, but must be a column from 0 to {(columns or len(names) + 1) - 1}")
+            blank_column: int | None = blank % columns if columns else blank
+        else:
+            blank_column = find(blank, BLANKS)
+        if blank_column is None:
+            raise ValueError(
+                f"{source}: has none of the usual blanks ({', '.join(BLANKS)}): give its token or column with --blank"
+            )
+        has_subwords = _is_byte_level(names) or any(name[1:] and name[0] == _SENTENCEPIECE_SPACE for name in names)
+        if (separator_column := find(separator, () if has_subwords else SEPARATORS)) == blank_column:
+            raise ValueError(f"{source}: {names[blank_column]!r} cannot be both the blank and the separator")
+        return Vocabulary(names + ("",) * (blank_column + 1 - len(names)), blank_column, separator_column)
 
     @functools.cached_property
     def ordinary(self) -> dict[str, int]:
         """The tokens that words are made of."""
-        special = (self.blank, self.separator)
-        return {name: c for c, name in enumerate(self.names) if name and c not in special and not is_marker(name)}
+        return {
+            name: column
+            for column, name in enumerate(self.names)
+            if name and column not in (self.blank, self.separator) and (not is_marker(name) or _BYTE_TOKEN.match(name))
+        }
+
+    @functools.cached_property
+    def is_byte_level(self) -> bool:
+        return _is_byte_level(self.names)
 
     @functools.cached_property
     def word_starts(self) -> list[int]:
         """The tokens that begin a word and stand nowhere else, if their names tell."""
-        if any(name.startswith(_CONTINUES_WORD) and name.strip("#") for name in self.ordinary):
-            return [column for name, column in self.ordinary.items() if not name.startswith(_CONTINUES_WORD)]
-        return [column for name, column in self.ordinary.items() if name.startswith(_STARTS_WORD)]
+        mark = _BYTE_LEVEL_SPACE if self.is_byte_level else _SENTENCEPIECE_SPACE
+        starts = [column for name, column in self.ordinary.items() if name.startswith(mark)]
+        if not starts and any(name.startswith(_WORDPIECE_CONTINUATION) and name.strip("#") for name in self.ordinary):
+            return [column for name, column in self.ordinary.items() if not name.startswith(_WORDPIECE_CONTINUATION)]
+        return starts
+
+    @functools.cached_property
+    def piece_bytes(self) -> tuple[bytes, ...]:
+        """The UTF-8 of each token, without its marks. It may be part of a character."""
+
+        def as_bytes(name: str) -> bytes:
+            if byte := _BYTE_TOKEN.fullmatch(name):
+                return bytes.fromhex(byte[1]).strip()
+            if self.is_byte_level:
+                return name.translate(_FROM_BYTE_LEVEL).encode("latin-1", "replace").strip()
+            return re.sub(f"^({_SENTENCEPIECE_SPACE}|{_WORDPIECE_CONTINUATION}(?=.))", "", name).encode()
+
+        return tuple(as_bytes(name) if name in self.ordinary else b"" for name in self.names)
 
     @functools.cached_property
     def pieces(self) -> tuple[str, ...]:
-        """The text of each token."""
-        marks = f"^({'|'.join(_STARTS_WORD)}|{_CONTINUES_WORD}(?=.))"
-        return tuple(re.sub(marks, "", name) if name in self.ordinary else "" for name in self.names)
+        """The text of each token alone."""
+        return tuple(piece.decode(errors="replace") for piece in self.piece_bytes)
+
+    def decode(self, tokens: Iterable[int]) -> str:
+        """The text of one word's tokens."""
+        return b"".join(self.piece_bytes[token] for token in tokens).decode(errors="replace")
 
     @functools.cached_property
     def are_characters(self) -> bool:
-        return all(len(name) == 1 for name in self.ordinary)
+        return not self.is_byte_level and all(len(name) == 1 for name in self.ordinary)
 
     def by_character(self, word: str) -> list[int] | None:
         """A word's letters in whichever case the tokens have, after a lone mark for a word's start if there is one."""
         cases = (word, word.upper(), word.lower())
+        mark = [self.ordinary[_SENTENCEPIECE_SPACE]] if _SENTENCEPIECE_SPACE in self.ordinary else []
         for form in (*cases, *(unicodedata.normalize(kind, case) for kind in ("NFC", "NFD") for case in cases)):
             if all(letter in self.ordinary for letter in form):
-                mark = [self.ordinary[name] for name in _STARTS_WORD[:1] if name in self.ordinary]
                 return mark + [self.ordinary[letter] for letter in form]
         return None

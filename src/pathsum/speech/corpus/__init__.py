@@ -1,1 +1,1 @@
-"""Aligning a whole corpus: `sources` lists it, `work` aligns it, and `store` keeps the results."""
+"""Aligning a corpus: `sources` lists it, `worker` aligns it, `store` keeps the results, and `run` does all three."""

@@ -8,12 +8,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 AUDIO_ENDING = re.compile(r"\.(wav|flac|mp3|ogg|opus|m4a|aac|mp4|mkv|webm|aiff?|caf|au|sph|wma|w64)", re.IGNORECASE)
-TEXT_ENDINGS = (".txt", ".lab", ".srt", ".vtt")
 
 
 @dataclasses.dataclass(frozen=True)
 class Item:
-    """A text, and the stretch of audio that says it."""
+    """A text, and the segment of audio that says it."""
 
     name: str
     audio: Path
@@ -49,8 +48,8 @@ def seconds_of(name: str, given: object, decimal_comma: bool = False) -> float:
     return seconds
 
 
-def located(given: str, folders: tuple[Path, ...]) -> Path:
-    """A listed file, from the first folder that has it. Windows parts folders with backslashes."""
+def locate(given: str, folders: tuple[Path, ...]) -> Path:
+    """A listed file, from the first folder that has it. Windows separates folders with backslashes."""
     if "\0" in given or not given:
         raise ValueError(f"{given!r} is not a file's name")
     paths = [folder / form for folder in folders for form in dict.fromkeys((given, given.replace("\\", "/")))]

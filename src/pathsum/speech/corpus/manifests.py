@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from pathsum._core import errors
-from pathsum.speech.corpus.items import AUDIO_ENDING, TEXT_ENDINGS, Entry, Failure, Item, located, seconds_of
-from pathsum.speech.text import CONTROL, decoded
+from pathsum.speech.corpus.items import AUDIO_ENDING, Entry, Failure, Item, locate, seconds_of
+from pathsum.speech.text.files import CONTROL, TEXT_ENDINGS, is_file_name, read_text
 
 MAX_BYTES = 2 << 30
 MAX_TITLE_ROWS = 20
@@ -66,7 +66,7 @@ def _header(text: str) -> tuple[int, str, list[str]]:
                 if twice := next((name for name in known if known.count(name) > 1), None):
                     raise ValueError(f"line {number}: has two columns named {twice!r}")
                 return number, separator, names
-    raise ValueError("has no header: it needs columns named audio and text, parted by commas, semicolons or tabs")
+    raise ValueError("has no header: it needs columns named audio and text, separated by commas, semicolons or tabs")
 
 
 def _cells(text: str, skipped: int, separator: str, quoting: Any) -> list[tuple[int, list[str]]]:
@@ -114,8 +114,8 @@ def _item(fields: dict[str, Any], origin: str, folders: tuple[Path, ...], decima
     if control := CONTROL.search(text := fields.get("text file") or fields["text"]):
         raise ValueError(f"its text holds the character U+{ord(control[0]):04X}")
     if "text file" in fields or (len(text) < 1024 and text.strip().lower().endswith(TEXT_ENDINGS)):
-        file = located(text.strip(), folders)
-        text = file if "text file" in fields or os.path.exists(file) or len(text.split()) == 1 else text
+        file = locate(text.strip(), folders)
+        text = file if "text file" in fields or os.path.exists(file) or is_file_name(text) else text
     # As in NeMo, a duration without an offset only describes the file.
     wanted = ("start", "end", "duration") if "start" in fields else ("end",)
     times = {name: seconds_of(name, fields[name], decimal_comma) for name in wanted if name in fields}
@@ -123,14 +123,14 @@ def _item(fields: dict[str, Any], origin: str, folders: tuple[Path, ...], decima
     end = times.get("end", start + times["duration"] if "duration" in times else None)
     if not (channel := re.fullmatch(r"(\d{0,4})(?:[.,]0+)?", str(fields.get("channel", "")).strip())):
         raise ValueError(f"its channel is {str(fields['channel'])[:40]!r}, but must be a number from 0")
-    audio, name = located(fields["audio"].strip(), folders), str(fields.get("id", "")).strip()
+    audio, name = locate(fields["audio"].strip(), folders), str(fields.get("id", "")).strip()
     side, offset = f"-{channel[1]}" if channel[1] else "", f"-{round(1000 * start):08}" if times else ""
     name = name or audio.stem + side + offset
     return Item(name, audio, text, origin, start, end, int(channel[1]) if channel[1] else None)
 
 
-def read(path: Path) -> list[Entry]:
-    text, separator = decoded(path, MAX_BYTES, "manifest"), ""
+def read(path: Path, encoding: str | None) -> list[Entry]:
+    text, separator = read_text(path, encoding, "manifest", MAX_BYTES), ""
     try:
         if re.match(r"\s*(\{|\[\s*\{)", text) or re.search(r'(?m)^\{ ?"\w+": ?["\d]', text[:4096]):
             rows = list(_json_rows(text))
@@ -150,11 +150,11 @@ def read(path: Path) -> list[Entry]:
                 unnamed.setdefault(entries[-1].name, []).append(len(entries) - 1)
         except ValueError as error:
             entries.append(Failure(f"line {number}", f"{origin}: {error}"))
-    _tell_apart(entries, [places for places in unnamed.values() if len(places) > 1])
+    _disambiguate(entries, [places for places in unnamed.values() if len(places) > 1])
     return entries
 
 
-def _tell_apart(entries: list[Any], clashes: list[list[int]]) -> None:
+def _disambiguate(entries: list[Any], clashes: list[list[int]]) -> None:
     """Files of one name in several folders get those folders in front."""
     for places in clashes:
         folders = [entries[i].audio.parent.parts for i in places]

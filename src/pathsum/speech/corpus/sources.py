@@ -10,8 +10,8 @@ from pathlib import Path
 
 from pathsum._core import errors
 from pathsum.speech.corpus import manifests
-from pathsum.speech.corpus.items import AUDIO_ENDING, TEXT_ENDINGS, Entry, Failure, Item, located, seconds_of
-from pathsum.speech.text import decoded
+from pathsum.speech.corpus.items import AUDIO_ENDING, Entry, Failure, Item, locate, seconds_of
+from pathsum.speech.text.files import TEXT_ENDINGS, read_text
 from pathsum.text.vocabulary import folded
 
 
@@ -20,6 +20,8 @@ class Corpus:
     entries: list[Entry]
     unpaired: list[str]
     """Texts in a folder that have no audio. They may be notes, so they are no failures."""
+    holds_results: bool = False
+    """It is a folder of pairs, and the output too."""
 
     @property
     def items(self) -> list[Item]:
@@ -45,8 +47,9 @@ def _pairs(folder: Path, names: list[str], prefix: str, corpus: Corpus) -> None:
 
 
 def _folder(root: Path, output: Path) -> Corpus:
-    """Links to folders are followed, once each. Hidden files and the results are passed over."""
-    corpus, seen = Corpus([], []), {os.path.realpath(output)}
+    """Links to folders are followed, once each. Hidden files and the results are ignored."""
+    corpus = Corpus([], [], output.exists() and output.samefile(root))
+    seen = set() if corpus.holds_results else {os.path.realpath(output)}
 
     def fail(error: OSError) -> None:
         corpus.entries.append(Failure(os.path.relpath(error.filename, root), errors.describe(error)))
@@ -62,10 +65,10 @@ def _folder(root: Path, output: Path) -> Corpus:
     return corpus
 
 
-def _table(path: Path) -> dict[str, tuple[str, str]]:
+def _table(path: Path, encoding: str | None) -> dict[str, tuple[str, str]]:
     """For each key, where it stands and the rest of its line."""
     table: dict[str, tuple[str, str]] = {}
-    for number, line in enumerate(io.StringIO(decoded(path, manifests.MAX_BYTES, "list"), newline=None), 1):
+    for number, line in enumerate(io.StringIO(read_text(path, encoding, "list", manifests.MAX_BYTES), newline=None), 1):
         if fields := line.split(maxsplit=1):
             if fields[0] in table:
                 raise ValueError(f"{path}, line {number}: lists {fields[0][:60]!r} a second time")
@@ -73,9 +76,9 @@ def _table(path: Path) -> dict[str, tuple[str, str]]:
     return table
 
 
-def _kaldi(root: Path) -> Iterator[Entry]:
-    sounds, texts = _table(root / "wav.scp"), _table(root / "text")
-    segments = _table(root / "segments") if (root / "segments").exists() else None
+def _kaldi(root: Path, encoding: str | None) -> Iterator[Entry]:
+    sounds, texts = _table(root / "wav.scp", encoding), _table(root / "text", encoding)
+    segments = _table(root / "segments", encoding) if (root / "segments").exists() else None
     listed = sounds if segments is None else segments
     for name, (origin, _) in (texts | listed).items():
         try:
@@ -93,20 +96,18 @@ def _kaldi(root: Path) -> Iterator[Entry]:
             origin, path = sounds[recording]
             if path.endswith("|") or re.search(r"\.ark:\d+$", path):
                 raise ValueError("is a command or an archive, and pathsum runs no commands: list the audio file itself")
-            audio = located(path, (Path(), root, *root.absolute().parents[:2]))
+            audio = locate(path, (Path(), root, *root.absolute().parents[:2]))
             yield Item(name, audio, texts[name][1], texts[name][0], start, end, *map(int, times[2:]))
         except ValueError as error:
             yield Failure(name, f"{origin}: {error}")
 
 
-def read(source: Path, output: Path, channel: int | None) -> Corpus:
+def read(source: Path, output: Path, channel: int | None, encoding: str | None) -> Corpus:
     """`channel` is for the entries that name none."""
     if not source.is_dir():
-        corpus = Corpus(manifests.read(source), [])
+        corpus = Corpus(manifests.read(source, encoding), [])
     elif (source / "wav.scp").exists():
-        corpus = Corpus(list(_kaldi(source)), [])
-    elif output.exists() and output.samefile(source):
-        raise ValueError(f"{output}: is the corpus itself, where results could pass for texts: choose another folder")
+        corpus = Corpus(list(_kaldi(source, encoding)), [])
     else:
         corpus = _folder(source, output)
     if not corpus.entries:

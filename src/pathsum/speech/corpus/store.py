@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-import errno
+import functools
 import hashlib
 import json
 import os
@@ -15,122 +15,186 @@ from typing import Any
 import filelock
 
 from pathsum._core import writing
-from pathsum.speech import output
-from pathsum.speech.alignment import Alignment
-from pathsum.speech.corpus.items import Item
-from pathsum.speech.corpus.work import Settings
-from pathsum.speech.saved import check_version, from_json, to_json
-from pathsum.speech.text import MAX_BYTES
+from pathsum.speech import formats
+from pathsum.speech.corpus.items import Entry, Item
+from pathsum.speech.corpus.worker import WorkerConfig
+from pathsum.speech.formats import html, native
+from pathsum.speech.models import ctc
+from pathsum.speech.results import AlignedText
+from pathsum.speech.text.files import MAX_TRANSCRIPT_SIZE
 
-SUMMARY, SUMMARY_VERSION, LOCK = "_summary.json", 1, ".lock"
-LONGEST_NAME = 200
+SUMMARY, LOCK, STALE = "_summary.json", ".lock", ".stale"
+MAX_NAME_BYTES = 200
+_OTHER_ENDINGS = (".srt", ".vtt", ".ass", ".TextGrid", ".ctm", ".html", ".labels.txt", ".jsonl", ".jsonl.gz")
 _UNSAFE = re.compile(r'[\x00-\x1f\x7f\ud800-\udfff\\:*?"<>|%]|(?:^|(?<=/))[./]|[/. ]$|^_(?=summary)', re.IGNORECASE)
+
+Content = dict[str, Any]
 
 
 def _digest(*parts: Any) -> str:
     return hashlib.sha256(json.dumps(parts, default=str).encode()).hexdigest()[:32]
 
 
-def _check_ordinary(path: Path) -> os.stat_result:
+@functools.cache
+def pathsum_revision() -> str:
+    """Of its source, which may change while the version number stays."""
+    return hashlib.sha256(b"".join(map(Path.read_bytes, sorted(Path(__file__).parents[2].rglob("*.py"))))).hexdigest()
+
+
+def _stat(path: Path) -> os.stat_result:
     """A pipe or a device could keep the whole run waiting."""
     if not stat.S_ISREG((status := path.stat()).st_mode):
         raise ValueError(f"{path}: is not an ordinary file")
     return status
 
 
-def _stamp(path: Path) -> tuple[str, int, int]:
-    status = _check_ordinary(path)
-    return os.path.abspath(path), status.st_size, status.st_mtime_ns
+def _read(path: Path, key: str) -> Content | None:
+    """A JSON file of ours, which `key` tells from others."""
+    with contextlib.suppress(ValueError, OSError):
+        if path.is_file() and isinstance(content := native.loads(path.read_bytes()), dict) and key in content:
+            return content
+    return None
 
 
-def is_disk_full(error: Exception) -> bool:
-    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EROFS)
+def _is_unedited(content: Content) -> bool:
+    rest = {key: value for key, value in content.items() if key != "checksum"}
+    return "checksum" not in content or content["checksum"] == _digest(rest)
+
+
+def _aside(path: Path) -> Path:
+    return path.with_name(path.name + STALE)
 
 
 class Store:
     def __init__(
-        self, folder: Path, endings: Sequence[str], settings: Settings, items: Sequence[Item], source: Path
+        self,
+        folder: Path,
+        source: Path,
+        entries: Sequence[Entry],
+        endings: Sequence[str],
+        config: WorkerConfig,
+        overwrite: bool,
     ) -> None:
-        self.folder, self._endings, self._fingerprints = folder, endings, dict[str, str]()
-        self._sounds = output.page.Sounds()
-        weights = sorted(Path(settings.model).iterdir()) if os.path.isdir(settings.model) else []
-        self._settings = [[_stamp(path) for path in weights if path.is_file()] or settings.model, settings.search]
-        self._source, self._stems, taken = source, dict[str, str](), set[str]()
-        for item in items:
-            stem = _UNSAFE.sub(lambda found: f"%{ord(found[0]):02X}", item.name)
+        self.folder, self._source, self._endings, self._overwrite = folder, source, endings, overwrite
+        self._corpus, self._cache = native.relative_path(source.resolve(), folder), html.AudioCache()
+        model = ctc.revision_of(config.model)
+        self._settings = _digest(pathsum_revision(), model, vars(config.alignment), config.track, config.encoding)
+        self._fingerprints, self._stems, taken = dict[str, str](), dict[str, str](), set[str]()
+        for name in dict.fromkeys(entry.name for entry in sorted(entries, key=lambda each: not isinstance(each, Item))):
+            stem = _UNSAFE.sub(lambda found: f"%{ord(found[0]):02X}", name)
             # Some file systems ignore letter case.
-            if stem.casefold() in taken or len(stem.encode()) > LONGEST_NAME:
-                stem = f"{stem.encode()[: LONGEST_NAME - 10].decode(errors='ignore')}%{_digest(item.name)[:8]}"
+            if stem.casefold() in taken or len(stem.encode()) > MAX_NAME_BYTES:
+                stem = f"{stem.encode()[: MAX_NAME_BYTES - 10].decode(errors='ignore')}%{_digest(name)[:8]}"
             taken.add(stem.casefold())
-            self._stems[item.name] = stem
+            self._stems[name] = stem
 
-    def _path(self, item: Item, ending: str = ".json") -> Path:
-        return self.folder / (self._stems[item.name] + ending)
+    def _path(self, name: str, ending: str = ".json") -> Path:
+        return self.folder / (self._stems[name] + ending)
 
     @contextlib.contextmanager
-    def opened(self) -> Iterator[None]:
-        """One run at a time. The system lifts the lock of a run that is killed, whose drafts then go."""
+    def locked(self) -> Iterator[None]:
+        """One run at a time. The system lifts the lock of a run that is killed."""
         self.folder.mkdir(parents=True, exist_ok=True)
         try:
             lock = filelock.FileLock(self.folder / LOCK).acquire(timeout=0)
         except filelock.Timeout:
             raise ValueError(f"{self.folder}: another run is writing here") from None
         with lock:
-            for folder in {(self.folder / stem).parent for stem in self._stems.values()} | {self.folder}:
-                for draft in folder.glob(writing.DRAFT_PREFIX + "[0-9a-f]" * 32):
-                    draft.unlink()
-            (self.folder / SUMMARY).unlink(missing_ok=True)
             yield
 
-    def finished(self, item: Item) -> Sequence[str] | None:
+    def fingerprint(self, item: Item) -> None:
+        """Note what its result is made from. An item without a fingerprint has no current result."""
+        text, audio = item.text, _stat(item.audio)
+        if isinstance(text, Path):
+            text = hashlib.sha256(text.read_bytes() if _stat(text).st_size <= MAX_TRANSCRIPT_SIZE else b"").hexdigest()
+        path = native.relative_path(item.audio.resolve(), self.folder)
+        made_from = vars(dataclasses.replace(item, origin="", text=text)) | {"audio": path}
+        self._fingerprints[item.name] = _digest(made_from, audio.st_size, audio.st_mtime_ns, self._settings)
+
+    def _is_current(self, name: str, content: Content | None) -> bool:
+        return content is not None and content["fingerprint"] == self._fingerprints.get(name)
+
+    def _is_ours(self, path: Path, result: Path, content: Content | None) -> bool:
+        """In a folder that was copied, a file is ours if it is what its result gives."""
+        if writing.is_ours(path) or not path.is_file() or content is None:
+            return writing.is_ours(path)
+        with contextlib.suppress(OSError, ValueError):
+            alignment = native.from_json(content, result)
+            return path.read_bytes() == formats.render(alignment, path, content.get("name"), self._cache)
+        return False
+
+    def check(self, items: Sequence[Item]) -> None:
+        """Refuse, before anything changes, to replace what is not ours."""
+        if (summary := self.folder / SUMMARY).exists():
+            writing.check_output(summary, self._source, overwrite=self._overwrite or bool(_read(summary, "reused")))
+        for item in items:
+            inputs = self._source, item.audio, item.text if isinstance(item.text, Path) else None
+            if content := _read(result := self._path(item.name), "fingerprint"):
+                native.check_version(content.get("version"), result)
+            for path in filter(Path.exists, (self._path(item.name, ending) for ending in (".json", *self._endings))):
+                if path == result:
+                    is_safe = content is not None and (self._is_current(item.name, content) or _is_unedited(content))
+                else:
+                    is_safe = self._is_ours(path, result, content)
+                writing.check_output(path, *inputs, overwrite=self._overwrite or is_safe)
+
+    def set_aside_stale(self) -> None:
+        """Rename the results that are out of date or whose items are gone, and remove a killed run's drafts."""
+        names = {self._path(name): name for name in self._stems}
+        (self.folder / SUMMARY).unlink(missing_ok=True)
+        for folder in {path.parent for path in names} | {self.folder}:
+            for draft in folder.glob(writing.DRAFT_PREFIX + "[0-9a-f]" * 32):
+                draft.unlink()
+        for result in list(self.folder.rglob("*.json")):
+            content, name = _read(result, "fingerprint"), names.get(result)
+            if content is None or content.get("version") != native.VERSION or self._is_current(name or "", content):
+                continue
+            if name is not None or content.get("corpus") == self._corpus:
+                others = (result.with_name(result.name.removesuffix(".json") + ending) for ending in _OTHER_ENDINGS)
+                for path in [path for path in others if self._is_ours(path, result, content)]:
+                    writing.mark_ours(path.replace(_aside(path)))
+                result.replace(_aside(result))
+
+    def reuse(self, item: Item) -> Sequence[str] | None:
         """The warnings of a result that is current, once its other formats are too."""
-        text = item.text if isinstance(item.text, str) else self._content(item.text)
-        made_from = dataclasses.replace(item, origin="", text=text)
-        self._fingerprints[item.name] = _digest(vars(made_from), _stamp(item.audio), self._settings)
-        path = self._path(item)
-        try:
-            _check_ordinary(path)
-            content = json.loads(path.read_bytes())
-        except (FileNotFoundError, ValueError, RecursionError):
+        path = self._path(item.name)
+        if not path.exists() and self._is_current(item.name, _read(_aside(path), "fingerprint")):
+            _aside(path).replace(path)
+            self._remove_stale(item)
+        content = _read(path, "fingerprint")
+        if content is None or not self._is_current(item.name, content):
             return None
-        if not isinstance(content, dict) or "fingerprint" not in content:
-            raise ValueError(f"{path}: is not a result of align-corpus, and would be overwritten")
-        check_version(content.get("version"), path=path)
-        if content["fingerprint"] != self._fingerprints[item.name]:
-            return None
-        try:
-            if missing := [ending for ending in self._endings if not self._is_current(item, ending)]:
-                self._save_others(item, from_json(content), missing)
-            return list(content["warnings"])
-        except (KeyError, TypeError):
-            return None
+        is_intact = writing.is_ours(path) or _is_unedited(content)
+        if due := [e for e in self._endings if not (is_intact and writing.is_ours(self._path(item.name, e)))]:
+            self._save_others(item, native.from_json(content, path), due)
+        return list(map(str, content.get("warnings") or ()))
 
-    @staticmethod
-    def _content(path: Path) -> str:
-        if _check_ordinary(path).st_size > MAX_BYTES:
-            return ""
-        return hashlib.sha256(path.read_bytes()).hexdigest()
+    def _remove_stale(self, item: Item) -> None:
+        for path in (_aside(self._path(item.name, ending)) for ending in (".json", *_OTHER_ENDINGS)):
+            content = _read(path, "fingerprint")
+            if writing.is_ours(path) or (content and (self._overwrite or _is_unedited(content))):
+                path.unlink()
 
-    def _is_current(self, item: Item, ending: str) -> bool:
-        other = self._path(item, ending)
-        return other.exists() and other.stat().st_mtime_ns >= self._path(item).stat().st_mtime_ns
+    def _save_others(self, item: Item, alignment: AlignedText, endings: Sequence[str]) -> None:
+        for path in (self._path(item.name, ending) for ending in endings):
+            data = formats.render(alignment, path, item.name, self._cache)
+            if not (path.is_file() and path.read_bytes() == data):
+                writing.write_bytes(path, data, overwrite=self._overwrite)
 
-    def _check(self, item: Item, path: Path) -> None:
-        writing.check_output(path, self._source, item.audio, item.text if isinstance(item.text, Path) else None)
-
-    def _save_others(self, item: Item, alignment: Alignment, endings: Sequence[str]) -> None:
-        for ending in endings:
-            self._check(item, self._path(item, ending))
-            output.save(alignment, self._path(item, ending), item.name, self._sounds)
-
-    def save(self, item: Item, alignment: Alignment) -> None:
-        path = self._path(item)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        self._check(item, path)
-        content = to_json(alignment) | {"name": item.name, "fingerprint": self._fingerprints[item.name]}
-        output.write_text(path, output.as_json(content))
+    def save(self, item: Item, alignment: AlignedText) -> None:
+        (path := self._path(item.name)).parent.mkdir(parents=True, exist_ok=True)
+        for other in filter(writing.is_ours, (self._path(item.name, ending) for ending in _OTHER_ENDINGS)):
+            other.unlink()
+        content = native.to_json(alignment, path.parent)
+        content |= {"name": item.name, "corpus": self._corpus, "fingerprint": self._fingerprints[item.name]}
+        writing.write_bytes(path, native.dumps(content | {"checksum": _digest(content)}), overwrite=self._overwrite)
         self._save_others(item, alignment, self._endings)
+        self._remove_stale(item)
 
     def save_summary(self, summary: dict[str, Any]) -> None:
-        text = json.dumps({"version": SUMMARY_VERSION} | summary, indent=1, ensure_ascii=False)
-        output.write_text(self.folder / SUMMARY, text + "\n")
+        """Absolute paths in its messages become relative to the folder."""
+        text = native.dumps({"version": native.VERSION} | summary, indent=1)
+        for above in [self.folder.resolve(), *self.folder.resolve().parents][:-1]:
+            prefix, relative = native.dumps(f"{above}{os.sep}")[1:-2], native.relative_path(above, self.folder) + "/"
+            text = re.sub(rb'(?<=[" ])' + re.escape(prefix), relative.encode(), text)
+        writing.write_bytes(self.folder / SUMMARY, text, overwrite=self._overwrite)

@@ -1,0 +1,1 @@
+"""Where emissions come from: a model, or a file."""

@@ -1,0 +1,1 @@
+"""Transcripts as people write them: parsing, reading numbers aloud, and tokenizing."""
