@@ -6,7 +6,7 @@ Each name is imported on first use, because torch takes seconds to load and the 
 import importlib
 from typing import TYPE_CHECKING
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Hypothesis",
     "LineAlignment",
