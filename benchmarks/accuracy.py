@@ -9,8 +9,8 @@ import torch
 
 from benchmarks import decoding, peers
 from pathsum import cli
-from pathsum.speech.decoding import greedy_words
 from pathsum.speech import wer
+from pathsum.speech.decoding import greedy_words
 from pathsum.text.vocabulary import Vocabulary
 from pathsum.wfst import Decoder, Graph
 

@@ -10,9 +10,9 @@ import torch
 
 from pathsum import kernels
 
-HAS_CARD = torch.cuda.is_available()
+HAS_GPU = torch.cuda.is_available()
 HAS_TRITON = importlib.util.find_spec("triton") is not None
-if not HAS_CARD:
+if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"
 if "PYTEST_XDIST_WORKER" in os.environ:  # The workers fill the cores; more threads would only spin.
     torch.set_num_threads(1)
@@ -23,7 +23,7 @@ gc.set_threshold(50_000)
 
 def pytest_itemcollected(item):
     """Runs before `-m` selects."""
-    if item.get_closest_marker("slow_if_interpreted") and item.callspec.params["device"] == "triton" and not HAS_CARD:
+    if item.get_closest_marker("slow_if_interpreted") and item.callspec.params["device"] == "triton" and not HAS_GPU:
         item.add_marker("slow")
 
 
@@ -45,7 +45,7 @@ def device(request, monkeypatch):
     if request.param == "triton":
         if not HAS_TRITON:
             pytest.skip("Triton is not installed")
-        if HAS_CARD:
+        if HAS_GPU:
             return torch.device("cuda")
         request.getfixturevalue("_quick_interpreter")
         monkeypatch.setattr(kernels, "backend", lambda device: "gpu")
@@ -66,8 +66,8 @@ def native(device, interpreted):
 
 
 @pytest.fixture
-def card():
-    if not HAS_CARD:
+def gpu():
+    if not HAS_GPU:
         pytest.skip("needs a GPU")
     return torch.device("cuda")
 

@@ -168,8 +168,8 @@ def test_compiles_and_passes_opcheck(native):
 
 
 @pytest.mark.parametrize("labels", [20, 1500])
-def test_the_trace_back_needs_no_host(card, labels):
-    batch = batch_of([3000, 2500], [labels, 9], 30).to(card)
+def test_the_trace_back_needs_no_host(gpu, labels):
+    batch = batch_of([3000, 2500], [labels, 9], 30).to(gpu)
     replay = captured(lambda: pathsum.forced_align(*batch))
     batch.scores.neg_()
     with host_syncs() as syncs:

@@ -73,12 +73,12 @@ def test_tiles_and_coarse_grids_change_nothing(device, interpreted, monkeypatch,
             assert pathsum.align_lines(scores, lines, **OPTIONS) == whole
 
 
-def test_a_long_recording_gives_the_cpus_path(card):
+def test_a_long_recording_gives_the_cpus_path(gpu):
     scores, lines = recording(np.random.default_rng(0), 1500, 60, 32)
     expected = pathsum.align_lines(scores.float(), lines, **OPTIONS)
     assert 0.5 < np.mean(expected.spoken) < 0.7
     for _ in range(3):
-        assert pathsum.align_lines(scores.float().to(card), lines, **OPTIONS) == expected
+        assert pathsum.align_lines(scores.float().to(gpu), lines, **OPTIONS) == expected
 
 
 def test_threads_share_a_long_recording():

@@ -34,8 +34,8 @@ def test_every_function_with_kernels_has_a_sample_call():
 
 
 @every_function
-def test_a_hundred_repeats_give_the_same_bits(card, function):
-    call = SAMPLE_CALLS[function](Inputs(card, batch=5, frames=330, labels=150, vocabulary=203))
+def test_a_hundred_repeats_give_the_same_bits(gpu, function):
+    call = SAMPLE_CALLS[function](Inputs(gpu, batch=5, frames=330, labels=150, vocabulary=203))
     first = call()
     for _ in range(100):
         assert all(map(torch.equal, call(), first))
@@ -45,22 +45,22 @@ def test_a_hundred_repeats_give_the_same_bits(card, function):
     ("function", "batch", "frames", "labels", "vocabulary"),
     [("topk", 4, 512, 1, 32_000), ("ctc_loss", 3, 3000, 1400, 40), ("forced_align", 2, 5000, 2100, 32)],
 )
-def test_so_do_the_kernels_of_large_input(card, function, batch, frames, labels, vocabulary):
-    call = SAMPLE_CALLS[function](Inputs(card, torch.float32, batch, frames, labels, vocabulary))
+def test_so_do_the_kernels_of_large_input(gpu, function, batch, frames, labels, vocabulary):
+    call = SAMPLE_CALLS[function](Inputs(gpu, torch.float32, batch, frames, labels, vocabulary))
     first = call()
     for _ in range(100):
         assert all(map(torch.equal, call(), first))
 
 
 @every_function
-def test_work_goes_to_the_current_stream(card, function):
+def test_work_goes_to_the_current_stream(gpu, function):
     """A kernel on the default stream would queue behind the sleep, and be too late for its readers."""
-    expected = bits(SAMPLE_CALLS[function](Inputs(card))())
+    expected = bits(SAMPLE_CALLS[function](Inputs(gpu))())
     with torch.cuda.stream(torch.cuda.Stream()):
         torch.manual_seed(1)
-        SAMPLE_CALLS[function](Inputs(card))()  # Memory is reserved now, and holds other results.
+        SAMPLE_CALLS[function](Inputs(gpu))()  # Memory is reserved now, and holds other results.
         torch.manual_seed(0)
-        call = SAMPLE_CALLS[function](Inputs(card))
+        call = SAMPLE_CALLS[function](Inputs(gpu))
         with torch.cuda.stream(torch.cuda.default_stream()):
             torch.cuda._sleep(500_000_000)
         assert bits(call()) == expected

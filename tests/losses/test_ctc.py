@@ -172,10 +172,10 @@ def test_nan_in_an_early_strip_reaches_the_loss(device, small_tiles):
     assert pathsum.ctc_loss(*batch.to(device), "none", batch_first=True).isnan().tolist() == [False, True]
 
 
-def test_more_strips_than_the_card_runs_at_once(card):
+def test_more_strips_than_the_gpu_runs_at_once(gpu):
     one = batch_of([1300, 900], [1100, 700], 30)
     many = Batch(*(torch.cat([part] * 200) for part in one[:4]), one.blank)
-    for found, alone in zip(run(many.to(card)), run(one.to(card)), strict=True):
+    for found, alone in zip(run(many.to(gpu)), run(one.to(gpu)), strict=True):
         assert torch.equal(found.unflatten(0, (200, 2)), alone.expand(200, *alone.shape))
 
 
@@ -304,8 +304,8 @@ def test_empty_input(device, shape, reduction):
         assert torch.autograd.grad(loss.sum(), scores)[0].shape == shape
 
 
-def test_offsets_past_two_to_the_31(card):
-    scores = torch.zeros(700, 100, 2**15, dtype=torch.float16, device=card, requires_grad=True)
+def test_offsets_past_two_to_the_31(gpu):
+    scores = torch.zeros(700, 100, 2**15, dtype=torch.float16, device=gpu, requires_grad=True)
     losses = pathsum.ctc_loss(scores, [[5, 9]] * 100, [700] * 100, [2] * 100, 0, "none", from_logits=True)
     (gradient,) = torch.autograd.grad(losses.sum(), scores)
     assert_close(losses.cpu(), torch.full((100,), 700 * math.log(2**15) - math.log(math.comb(702, 4))))

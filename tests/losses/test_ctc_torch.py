@@ -100,8 +100,8 @@ def test_opcheck(native, batch_first):
     check_operator(ctc_operator, [scores], [], batch[1:4], config)
 
 
-def test_cuda_graph_replays_on_new_values(card):
-    batch, other = batch_of([40, 30], [9, 4], 12).to(card), batch_of([17, 40], [2, 9], 12).to(card)
+def test_cuda_graph_replays_on_new_values(gpu):
+    batch, other = batch_of([40, 30], [9, 4], 12).to(gpu), batch_of([17, 40], [2, 9], 12).to(gpu)
     replay = captured(lambda: step(batch))
     for held, new in zip(batch[:4], other[:4], strict=True):
         held.copy_(new)
@@ -110,8 +110,8 @@ def test_cuda_graph_replays_on_new_values(card):
 
 @pytest.mark.parametrize("form", ["padded", "concatenated", "host lengths"])
 @pytest.mark.parametrize("validate", [False, True])
-def test_validation_costs_one_sync(card, form, validate):
-    batch = batch_of([40, 30], [4, 4], 12).to(card)
+def test_validation_costs_one_sync(gpu, form, validate):
+    batch = batch_of([40, 30], [4, 4], 12).to(gpu)
     if form == "concatenated":
         batch = batch._replace(targets=batch.targets.flatten())
     elif form == "host lengths":

@@ -246,25 +246,24 @@ def test_dropout_compiles_and_draws_a_new_mask_each_time(native):
     assert not torch.equal(*(step(inputs, transcripts, fast, dropout=0.3)[0] for _ in range(2)))
 
 
-def test_syncs_and_graph_capture(card):
-    inputs, transcripts = problem([40, 30], [9, 4], 12, 64, device=card)
+def test_syncs_and_graph_capture(gpu):
+    inputs, transcripts = problem([40, 30], [9, 4], 12, 64, device=gpu)
     step(inputs, transcripts, dropout=0.1)
     for validate in (True, False):
         with host_syncs() as syncs:
             step(inputs, transcripts, validate=validate)
         assert len(syncs) <= 2 * validate
-    replay, other = captured(lambda: step(inputs, transcripts)), problem([17, 40], [2, 9], 12, 64, device=card)
+    replay, other = captured(lambda: step(inputs, transcripts)), problem([17, 40], [2, 9], 12, 64, device=gpu)
     for held, new in zip([*inputs, *transcripts], [*other[0], *other[1]], strict=True):
         held.copy_(new)
     assert_close(replay(), step(*other), rtol=1e-5, atol=1e-5)
 
 
-def test_logits_of_315_gigabytes_need_under_4(card):
+def test_logits_of_315_gigabytes_need_under_4(gpu):
     inputs = [
-        torch.randn(shape, device=card, dtype=torch.half) / 8
-        for shape in [(64, 1000, 640), (64, 301, 640), (8192, 640)]
+        torch.randn(shape, device=gpu, dtype=torch.half) / 8 for shape in [(64, 1000, 640), (64, 301, 640), (8192, 640)]
     ]
-    transcripts = [torch.randint(8191, (64, 300), device=card), [1000] * 64, [300] * 64]
+    transcripts = [torch.randint(8191, (64, 300), device=gpu), [1000] * 64, [300] * 64]
     torch.cuda.reset_peak_memory_stats()
     before, found = torch.cuda.memory_allocated(), step([*inputs, None], transcripts)
     assert torch.cuda.max_memory_allocated() - before < 4e9

@@ -166,9 +166,9 @@ def test_compiles_as_one_graph(native):
     assert_close(trained(compiled(recipe, native, builds=False), batch), trained(recipe, batch))
 
 
-def test_syncs_graph_capture_and_the_same_bits(card):
+def test_syncs_graph_capture_and_the_same_bits(gpu):
     torch.use_deterministic_algorithms(False)
-    batch, other = batch_on(card, [400, 300] * 8, [90, 40] * 8), batch_on(card, [170, 400] * 8, [20, 90] * 8)
+    batch, other = batch_on(gpu, [400, 300] * 8, [90, 40] * 8), batch_on(gpu, [170, 400] * 8, [20, 90] * 8)
     first = trained(recipe, batch)
     for validate in (True, False):
         with host_syncs() as syncs:

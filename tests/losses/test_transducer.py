@@ -231,8 +231,8 @@ def test_every_run_gives_the_same_bits(native, variant):
         assert_close(run(batch, **variant), first, rtol=0, atol=0)
 
 
-def test_more_than_two_to_the_31_logits(card):
-    logits = torch.randn(36, 300, 100, 2048, dtype=torch.float16, device=card)
+def test_more_than_two_to_the_31_logits(gpu):
+    logits = torch.randn(36, 300, 100, 2048, dtype=torch.float16, device=gpu)
     logits[-1] = 0
     batch = Batch(logits, torch.randint(2047, (36, 99)), torch.full((36,), 300), torch.full((36,), 99), -1)
     losses = loss_of(logits.requires_grad_(), *batch[1:], reduction="none")

@@ -138,8 +138,8 @@ def test_opcheck_of_the_other_sources(native, source):
 
 
 @each_variant
-def test_cuda_graph_replays_on_new_values(card, variant):
-    batch, other = (lattice_of(*sizes, 12, variant).to(card) for sizes in [([40, 30], [9, 4]), ([17, 40], [2, 9])])
+def test_cuda_graph_replays_on_new_values(gpu, variant):
+    batch, other = (lattice_of(*sizes, 12, variant).to(gpu) for sizes in [([40, 30], [9, 4]), ([17, 40], [2, 9])])
     replay = captured(lambda: step(batch, inplace=True, **variant))
     for held, new in zip(batch[:4], other[:4], strict=True):
         held.copy_(new)
@@ -147,8 +147,8 @@ def test_cuda_graph_replays_on_new_values(card, variant):
 
 
 @pytest.mark.parametrize("validate", [False, True])
-def test_validation_costs_one_sync(card, validate):
-    batch = lattice_of([40, 30], [4, 4], 12).to(card)
+def test_validation_costs_one_sync(gpu, validate):
+    batch = lattice_of([40, 30], [4, 4], 12).to(gpu)
     step(batch)
     with host_syncs() as syncs:
         step(batch, validate=validate)

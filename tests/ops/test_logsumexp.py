@@ -92,7 +92,7 @@ def test_compiles_and_passes_opcheck(native):
     assert set(torch.library.opcheck(module._reduce.traced, (x, True)).values()) == {"SUCCESS"}
 
 
-def test_cuda_graph(card):
-    x = torch.randn(2, 100_000, device=card)
+def test_cuda_graph(gpu):
+    x = torch.randn(2, 100_000, device=gpu)
     replay = captured(lambda: pathsum.logsumexp(x))
     assert_close(x.normal_().logsumexp(-1), replay())

@@ -108,8 +108,8 @@ def test_full_sizes(native, shape, k):
 
 
 @pytest.mark.parametrize(("shape", "k"), [((1, 100_000_000), 50), ((10_000_000, 8), 3), ((9000, 256_000), 4)])
-def test_huge_sizes(card, shape, k):
-    x = torch.randn(shape, device=card, dtype=torch.float16)
+def test_huge_sizes(gpu, shape, k):
+    x = torch.randn(shape, device=gpu, dtype=torch.float16)
     values, indices = pathsum.topk(x, k)
     assert torch.equal(values, x.topk(k).values)
     assert torch.equal(values, x.gather(1, indices))
@@ -177,8 +177,8 @@ def test_compiles_and_passes_opcheck(native):
 
 
 @pytest.mark.parametrize("k", [8, 500])
-def test_cuda_graph_and_no_sync(card, k):
-    x = torch.randn(2, 100_000, device=card)
+def test_cuda_graph_and_no_sync(gpu, k):
+    x = torch.randn(2, 100_000, device=gpu)
     replay = captured(lambda: pathsum.topk(x, k))
     assert torch.equal(x.normal_().topk(k).values, replay().values)
     with host_syncs() as syncs:
@@ -186,11 +186,11 @@ def test_cuda_graph_and_no_sync(card, k):
     assert not syncs
 
 
-def test_new_sizes_compile_nothing(card):
+def test_new_sizes_compile_nothing(gpu):
     from pathsum.kernels.topk.gpu import maxima_kernel, select_kernel
 
-    pathsum.topk(torch.randn(3, 32_000, device=card), 8)
+    pathsum.topk(torch.randn(3, 32_000, device=gpu), 8)
     before = len(maxima_kernel.compiled), len(select_kernel.compiled)
     for rows, count, k in [(1, 128_256, 50), (64, 151_936, 8), (700, 256_000, 10), (9, 50_304, 1)]:
-        pathsum.topk(torch.randn(rows, count, device=card), k)
+        pathsum.topk(torch.randn(rows, count, device=gpu), k)
     assert (len(maxima_kernel.compiled), len(select_kernel.compiled)) == before

@@ -153,8 +153,8 @@ def test_bad_input(change, message):
         pathsum.beam_search(**call | {"end_tokens": 1, "max_length": 4} | change)
 
 
-def test_the_host_waits_on_few_steps(card):
-    model, counts = Model(2, 100, card), []
+def test_the_host_waits_on_few_steps(gpu):
+    model, counts = Model(2, 100, gpu), []
     for length in (40, 80):
         with host_syncs() as syncs:
             model.search(end_tokens=1, max_length=length, min_length=length, no_repeat_ngram=3, prefixes=[[2], []])

@@ -115,8 +115,8 @@ def test_compiles_and_passes_opcheck(native):
     assert set(torch.library.opcheck(module._step.traced, (*call, 4, 1.0, True)).values()) == {"SUCCESS"}
 
 
-def test_cuda_graph_no_sync_and_no_temporary(card):
-    logits, totals = torch.randn(8, 5, 100_000, device=card), torch.randn(8, 5, device=card)
+def test_cuda_graph_no_sync_and_no_temporary(gpu):
+    logits, totals = torch.randn(8, 5, 100_000, device=gpu), torch.randn(8, 5, device=gpu)
     replay = captured(lambda: pathsum.beam_step(logits, totals, 10))
     logits.normal_()
     torch.cuda.reset_peak_memory_stats()

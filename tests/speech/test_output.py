@@ -151,7 +151,8 @@ def test_cues_break_at_punctuation(saved):
 
 
 def test_subtitles_keep_their_cues_and_markup(saved):
-    cues = "first\n{} --> {} line:0\n<v Ann><i>Good</i> &amp;\nday\n\nNOTE check\n\n{} --> {}\n[music]\n\n{} --> {}\nto you\n"
+    cues = "first\n{} --> {} line:0\n<v Ann><i>Good</i> &amp;\nday\n\nNOTE check\n\n"
+    cues += "{} --> {}\n[music]\n\n{} --> {}\nto you\n"
     head = "WEBVTT\n\nSTYLE\n::cue { color: red }\n\n"
     found = aligned("good and day . . to you", head + cues.format(*["09:00.000"] * 6))
     times = ["00:00:00.100", "00:00:01.380", "00:00:01.380", "00:00:03.000", "00:00:03.000", "00:00:03.660"]

@@ -102,9 +102,9 @@ def test_streams_that_outnumber_the_programs_take_turns(device, interpreted, mon
     assert found == on_the_cpu(fst, scores, lengths, **options)
 
 
-def test_so_do_wide_ones_with_lattices(card, real_graph, real_scores):
-    decoder = Decoder(real_graph.to(card), acoustic_scale=0.25, lattice_beam=2.0)
-    scores, lengths = real_scores[1][:, :100].to(card), [min(length, 100) for length in real_scores[2]]
+def test_so_do_wide_ones_with_lattices(gpu, real_graph, real_scores):
+    decoder = Decoder(real_graph.to(gpu), acoustic_scale=0.25, lattice_beam=2.0)
+    scores, lengths = real_scores[1][:, :100].to(gpu), [min(length, 100) for length in real_scores[2]]
     few, many = decoder.decode(scores, lengths), decoder.decode(scores.repeat(5, 1, 1), lengths * 5)
     assert many == few * 5
     assert [each.lattice.nbest(3) for each in many] == [each.lattice.nbest(3) for each in few] * 5
@@ -242,15 +242,15 @@ def test_real_speech_costs_no_more_than_kaldis(native, real_graph, real_scores, 
     assert Decoder(real_graph, acoustic_scale=scale).decode(scores[2:4], lengths[2:4]) == found[2:4]
 
 
-def test_a_large_graph_takes_no_more_memory_to_search_than_a_small_one(card):
+def test_a_large_graph_takes_no_more_memory_to_search_than_a_small_one(gpu):
     peaks = []
     for states in (100_000, 25_000_000):
         sources = np.repeat(np.arange(states, dtype=np.int32), 4)
         random = np.random.default_rng(0)
         destinations = random.integers(states, size=len(sources), dtype=np.int32)
         labels = np.tile(np.arange(1, 5, dtype=np.int32), states)
-        graph = Graph.from_arcs(sources, destinations, labels, 0 * labels, 0.0 * labels, np.zeros(states)).to(card)
-        scores = torch.randn(256, 200, 4, device=card)
+        graph = Graph.from_arcs(sources, destinations, labels, 0 * labels, 0.0 * labels, np.zeros(states)).to(gpu)
+        scores = torch.randn(256, 200, 4, device=gpu)
         torch.cuda.reset_peak_memory_stats()
         before, found = torch.cuda.memory_allocated(), Decoder(graph).decode(scores)
         peaks.append(torch.cuda.max_memory_allocated() - before)

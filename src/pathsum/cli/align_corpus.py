@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="write this beside the JSON",
     )
     align.add_options(parser)
-    parser.add_argument("--workers", metavar="N", type=int, help="processes, each with a model (default: 1)")
+    parser.add_argument("--workers", metavar="N", type=int, help="run so many processes, each with a model")
     parser.add_argument(
         "--ray",
         metavar="ADDRESS",

@@ -29,9 +29,9 @@ def run(options: argparse.Namespace) -> None:
     capability = torch.backends.cpu.get_cpu_capability()
     lines["cpu"] = f"{platform.machine()}, {capability}, {torch.get_num_threads()} threads: Numba kernels"
     for index in range(torch.cuda.device_count()):
-        card = torch.cuda.get_device_properties(index)
+        gpu = torch.cuda.get_device_properties(index)
         served = "Triton kernels" if importlib.util.find_spec("triton") else "no kernels, as Triton is not installed"
-        lines[f"cuda:{index}"] = f"{card.name}, {card.total_memory / 2**30:.0f} GiB: {served}"
+        lines[f"cuda:{index}"] = f"{gpu.name}, {gpu.total_memory / 2**30:.0f} GiB: {served}"
     if torch.backends.mps.is_available():
         lines["mps"] = "Numba kernels, on a copy in the CPU's memory"
     for name, value in lines.items():

@@ -100,7 +100,7 @@ def _earlier_lattices(options: argparse.Namespace, names: list[str]) -> list[Pat
 def _save_words(options: argparse.Namespace, graph: "Graph") -> None:
     """Beside the lattices. Replacing another graph's would leave its lattices with the wrong words."""
     names, path = {0: "<eps>"} | dict(graph.words or {}), options.lattice_dir / "words.txt"
-    text = "".join(f"{'_'.join(name.split()) or name} {key}\n" for key, name in names.items()).encode()
+    text = "".join(f"{name.replace(' ', '_')} {key}\n" for key, name in names.items()).encode()
     if path.exists() and path.read_bytes() == text:
         return
     if path.exists() and not options.overwrite:

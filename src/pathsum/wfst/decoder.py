@@ -86,7 +86,6 @@ class Decoder:
         check_cycles(graph, f"word_penalty={word_penalty}", word_penalty)
         lattice_beam = None if lattice_beam is None else _beam("lattice_beam", lattice_beam)
         record["lattice_beam"] = -1 if lattice_beam is None else min(lattice_beam + _LATTICE_MARGIN, _LARGEST)
-        self._graph = graph
         self._context = search.Context(graph, record, lattice_beam)
 
     @property

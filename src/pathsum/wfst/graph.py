@@ -166,14 +166,6 @@ class Graph:
         fst = Fst(origins, pack_arcs(*fields), dense, start, as_table("words", words))
         return cls._from_fst(fst, columns, acoustic_scale, blank=blank, separator=separator, word_starts=word_starts)
 
-    @property
-    def _alphabet(self) -> Alphabet:
-        return self.word_table.alphabet
-
-    @property
-    def _most_column(self) -> int:
-        return self.num_columns - 1
-
     def _tensors_on(self, device: torch.device) -> GraphTensors:
         arrays = self.fst.arc_offsets, self.fst.arcs, self.fst.finals, self.word_table.alphabet.columns
         return GraphTensors._make(torch.from_numpy(array).to(device) for array in arrays)

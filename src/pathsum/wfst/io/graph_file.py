@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from pathsum._core import reading, writing
+from pathsum._core import writing
 from pathsum.kernels.wfst.layout import ILABEL, SILENT
 from pathsum.wfst.fst import ConstFst
 from pathsum.wfst.labels import Alphabet, WordTable
@@ -19,14 +19,6 @@ _HEAD = struct.Struct("<16sIIQ")
 """The magic, the version, the CRC-32 of all that follows the head, and the length of the JSON."""
 _ALIGNMENT = 64
 _TABLES = {"bounds": "<i4", "arcs": "<i4", "finals": "<f4", "columns": "<i4", "roles": "<i4", "labels": "<i4"}
-
-
-def holds_one(path: Path) -> bool:
-    """A pipe counts as none: looking into it would lose its head."""
-    if path.is_fifo():
-        return False
-    with reading.open_compressed(path) as file:
-        return bool(file.peek(len(MAGIC)).startswith(MAGIC))
 
 
 def is_intact(path: Path) -> bool:
