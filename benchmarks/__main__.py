@@ -16,6 +16,7 @@ from benchmarks.measure import Meter
 JOBS = [
     "startup",
     "host",
+    "training",
     "ctc",
     "align",
     "lines",
@@ -60,7 +61,7 @@ def run_job(name, device, cases):
     cases = cases or job.CASES
     rows = metered_rows(job, device, cases) if hasattr(job, "run") else job.rows(device, cases)
     packages = ["pathsum", "torch", "torchaudio", "triton" if device.type == "cuda" else "numba"]
-    packages += ["transformers"] * (name == "generate")
+    packages += ["transformers"] * (name in ("generate", "training"))
     return {
         "version": 1,
         "device": device.type,

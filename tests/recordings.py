@@ -12,9 +12,7 @@ SAMPLE_TEXT = SAMPLE.with_suffix(".txt")
 
 
 def read_audio(path, rate=16000):
-    from pathsum.speech import audio
-
-    return audio.read(Path(path), rate).samples
+    return pytest.importorskip("pathsum.speech", exc_type=ImportError).read_audio(path, rate)
 
 
 def write_video(path, *tracks, codec="pcm_s16le", start=0, languages=(), default=None):

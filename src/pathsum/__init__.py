@@ -22,6 +22,7 @@ __all__ = [
     "merge_tokens",
     "multiblank_rnnt_loss",
     "nn",
+    "patch",
     "prune",
     "prune_ranges",
     "pruned_rnnt_loss",
@@ -31,6 +32,7 @@ __all__ = [
     "simple_rnnt_loss",
     "tdt_loss",
     "topk",
+    "unpatch",
     "wfst",
 ]
 _MODULES = {
@@ -38,6 +40,7 @@ _MODULES = {
     "pathsum.align.lines": ["LineAlignment", "align_lines"],
     "pathsum.align.spans": ["TokenSpan", "merge_tokens"],
     "pathsum.align.transducer": ["rnnt_align"],
+    "pathsum.integrations.patching": ["patch", "unpatch"],
     "pathsum.losses.ctc": ["ctc_loss", "ctc_occupancy"],
     "pathsum.losses.transducer.full": ["multiblank_rnnt_loss", "rnnt_loss", "tdt_loss"],
     "pathsum.losses.transducer.joint": ["joint_rnnt_loss"],
@@ -57,6 +60,7 @@ if TYPE_CHECKING:
     from pathsum.align.lines import LineAlignment, align_lines
     from pathsum.align.spans import TokenSpan, merge_tokens
     from pathsum.align.transducer import rnnt_align
+    from pathsum.integrations.patching import patch, unpatch
     from pathsum.losses.ctc import ctc_loss, ctc_occupancy
     from pathsum.losses.transducer.full import multiblank_rnnt_loss, rnnt_loss, tdt_loss
     from pathsum.losses.transducer.joint import joint_rnnt_loss

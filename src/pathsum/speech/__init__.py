@@ -4,6 +4,7 @@ from pathsum._core.errors import needs_extra
 
 with needs_extra("speech"):
     from pathsum.speech.aligner import Aligner, Alignment, align_emissions
+    from pathsum.speech.audio import read_audio
     from pathsum.speech.results import AlignedWord, Character, Gap, HeardWord, Line, Recording, Transcript
     from pathsum.speech.transcriber import Transcriber
 
@@ -19,4 +20,5 @@ __all__ = [
     "Transcriber",
     "Transcript",
     "align_emissions",
+    "read_audio",
 ]

@@ -275,6 +275,13 @@ def load(
     return Audio("audio", samples, 0.0, len(samples) / rate)
 
 
+def read_audio(
+    path: str | os.PathLike[str], sample_rate: int, *, channel: int | None = None, track: int | str | None = None
+) -> Samples:
+    """A file's sound as one channel of float32 samples at this rate. The other arguments are `Aligner.align`'s."""
+    return load(Path(path), None, checks.int_in_range("sample_rate", sample_rate, 1000, 10**6), channel, track).samples
+
+
 def pieces_of(recording: Recording, rate: int) -> Iterator[Samples]:
     """A recording's samples again, from the player's start, a little at a time."""
     path = Path(recording.path)

@@ -1,0 +1,1 @@
+"""Making the models of transformers train with pathsum."""

@@ -1,0 +1,100 @@
+"""Training Parakeet's RNN-T and TDT without their joiner's output.
+
+transformers makes that output before it calls `loss_function`, so `forward` itself must change. Module hooks would not
+do, since PEFT calls `forward` directly, nor would an attribute of the instance, which `DataParallel`'s replicas share.
+So the model gets a subclass of its own class, as under torch's parametrizations.
+"""
+
+import functools
+import inspect
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.models.parakeet.modeling_parakeet import ParakeetRNNTOutput
+
+from pathsum.integrations import losses
+from pathsum.losses.transducer.joint import joint_rnnt_loss
+
+ACTIVATIONS = {"relu": "relu", "tanh": "tanh", "sigmoid": "sigmoid", "linear": "none"}
+"""transformers' names for those that the fused joiner has."""
+_PROBE_SCALE = 256.0
+
+
+def _weight_and_bias(head: Any, like: Tensor) -> tuple[Tensor, Tensor | None]:
+    """A layer with an adapter, such as LoRA's, is still affine, so its response to a basis gives its weight."""
+    if type(head) is torch.nn.Linear:
+        return head.weight, head.bias
+    size, dtype = like.shape[-1], next(each.dtype for each in head.parameters() if each.is_floating_point())
+    with torch.autocast(like.device.type, enabled=False):
+        # The last row is zero. The scale keeps the bias from costing the weight any digits.
+        response = head(_PROBE_SCALE * torch.eye(size + 1, size, dtype=dtype, device=like.device))
+    return (response[:-1] - response[-1]).T / _PROBE_SCALE, response[-1]
+
+
+def _forward_with_labels(
+    model: Any,
+    labels: Tensor,
+    decoder_input_ids: Tensor | None = None,
+    input_features: Tensor | None = None,
+    attention_mask: Tensor | None = None,
+    encoder_outputs: Any = None,
+    return_dict: bool | None = None,
+    **kwargs: Any,
+) -> Any:
+    if decoder_input_ids is None:
+        raise ValueError("labels need decoder_input_ids: the blank, and then the labels")
+    config, is_tdt = model.config, model.loss_function is losses.for_tdt
+    encoded = encoder_outputs or model.get_audio_features(input_features, attention_mask, return_dict=True, **kwargs)
+    encoder_out, predictor_out = encoded.pooler_output, model.decoder(decoder_input_ids)
+    batch, frames, _ = encoder_out.shape
+    lengths = [frames] * batch if encoded.attention_mask is None else encoded.attention_mask.sum(-1)
+    label_lengths = (labels != (config.pad_token_id if is_tdt else config.blank_token_id)).sum(-1)
+    each = joint_rnnt_loss(
+        encoder_out,
+        predictor_out,
+        *_weight_and_bias(model.joint.head, encoder_out),
+        labels,
+        lengths,
+        label_lengths,
+        config.blank_token_id,
+        "none",
+        activation=ACTIVATIONS[config.hidden_act],
+        durations=config.durations if is_tdt else None,
+        sigma=kwargs.get("sigma", 0.0) if is_tdt else 0.0,
+    )
+    output = ParakeetRNNTOutput(
+        loss=losses.reduce(each, label_lengths, kwargs.get("reduction", "mean" if is_tdt else "mean_volume")),
+        last_hidden_state=encoded.last_hidden_state,
+        pooler_output=encoder_out,
+        hidden_states=encoded.hidden_states,
+        attentions=encoded.attentions,
+    )
+    return output if (config.return_dict if return_dict is None else return_dict) else output.to_tuple()
+
+
+def _new_fused(base: type) -> object:
+    return object.__new__(fused_class(base))
+
+
+@functools.cache
+def fused_class(base: Any) -> type:
+    """It keeps the names and the signature, which `save_pretrained` and `Trainer` read."""
+    positional = list(inspect.signature(base.forward).parameters)[1:-1]
+
+    @functools.wraps(base.forward)
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        given = dict(zip(positional, args, strict=False)) | kwargs
+        has_cache = bool(given.pop("decoder_cache", None)) | bool(given.pop("use_decoder_cache", None))
+        # accelerate may still hold this function after `unpatch`.
+        is_patched = self.loss_function is losses.for_rnnt or self.loss_function is losses.for_tdt
+        if given.get("labels") is None or has_cache or not is_patched or self.config.hidden_act not in ACTIVATIONS:
+            return base.forward(self, *args, **kwargs)
+        return _forward_with_labels(self, **given)
+
+    def reduce_ex(self: Any, protocol: int) -> tuple[Any, ...]:
+        """pickle finds a class by its name, which is the base's."""
+        return _new_fused, (base,), self.__getstate__()
+
+    names = {"__module__": base.__module__, "__qualname__": base.__qualname__, "__doc__": base.__doc__}
+    return type(base.__name__, (base,), names | {"forward": forward, "__reduce_ex__": reduce_ex, "unfused_class": base})
