@@ -1,11 +1,13 @@
 """A batch's targets and lengths, checked once and packed once for the kernels.
 
-Shapes and types are checked at once. Values are checked by the kernels, which answer a bad utterance with NaN; only
-then does the host fetch them, to say what was wrong. A good call costs one sync.
+Shapes and types are checked at once. Values are checked by a call's first kernel, which answers a bad utterance with
+NaN; only then does the host fetch them, to say what was wrong. It asks after the other kernels are queued, because in
+training the first one runs only once the whole encoder has. Values that the host holds are checked there, with no wait.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -16,6 +18,9 @@ from torch import Tensor
 
 from pathsum._core import checks, dispatch
 from pathsum._core.checks import IntsLike
+
+MAX_PAGEABLE_BYTES = 1 << 16
+"""Up to this size, the driver copies from ordinary memory without waiting for the GPU."""
 
 
 class TargetLimits(NamedTuple):
@@ -39,14 +44,28 @@ class TargetBatch(NamedTuple):
     target_lengths: Tensor
     check: Callable[[], object] | None = None
     """Raises for the first bad value that the caller gave. It is None where no check is due."""
+    given_on_host: bool = False
+    """The kernels run on a GPU, but `check` reads only the host's memory."""
 
     def tensors(self) -> tuple[Tensor, Tensor, Tensor]:
         return self.targets, self.input_lengths, self.target_lengths
 
     def raise_if_invalid(self, scales: Tensor | NDArray[Any]) -> None:
-        """Name the bad value, if a kernel has marked an utterance's scale with NaN. This is the call's one sync."""
-        if self.check is not None and math.isnan(sum(scales.tolist())):
+        """Name the bad value, if a kernel has marked an utterance's scale with NaN. This waits for all queued work."""
+        if self.check is not None and (self.given_on_host or math.isnan(sum(scales.tolist()))):
             self.check()
+
+    @contextmanager
+    def validating(self, scales: Tensor) -> Iterator[None]:
+        """`raise_if_invalid` after the block, which waits only for the work queued before the block."""
+        if self.check is None or self.given_on_host or not scales.is_cuda:
+            yield
+        else:
+            stream, scales = torch.cuda.current_stream(scales.device), scales.to("cpu", non_blocking=True)
+            copied = stream.record_event()
+            yield
+            copied.synchronize()
+        self.raise_if_invalid(scales)
 
 
 def as_padded_targets(values: IntsLike, batch: int) -> Tensor:
@@ -54,6 +73,13 @@ def as_padded_targets(values: IntsLike, batch: int) -> Tensor:
     if targets.dim() != 2 or targets.shape[0] != batch:
         raise ValueError(f"targets must be {batch}×S, but has shape {tuple(targets.shape)}")
     return targets
+
+
+def _upload(values: Tensor, device: torch.device) -> Tensor:
+    """Copy to a GPU without waiting for it. The caller may change `values` at once, so pinned ones are staged too."""
+    if values.nbytes > MAX_PAGEABLE_BYTES or values.is_pinned():
+        values = torch.empty(values.shape, dtype=values.dtype, device="cpu", pin_memory=True).copy_(values)
+    return values.to(device, non_blocking=True)
 
 
 def as_indices(name: str, values: Tensor, device: torch.device) -> Tensor:
@@ -65,9 +91,8 @@ def as_indices(name: str, values: Tensor, device: torch.device) -> Tensor:
     if values.device != device:
         if dispatch.is_capturing(device):
             raise ValueError(f"{name} must be a tensor on {device} while a CUDA graph is being captured")
-        # Pageable memory is staged before the call returns, so that copy needs no sync.
-        staged = device.type == "cuda" and values.is_cpu and not torch.compiler.is_compiling()
-        values = values.to(device, non_blocking=staged and not values.is_pinned())
+        uploads = device.type == "cuda" and values.is_cpu and not torch.compiler.is_compiling()
+        values = _upload(values, device) if uploads else values.to(device)
     return values.contiguous()
 
 
@@ -88,6 +113,7 @@ def pack_targets(
         as_indices(limits.lengths_name, input_lengths, device),
         as_indices("target_lengths", target_lengths, device),
         partial(check_targets, targets, input_lengths, target_lengths, limits) if validate else None,
+        scores.is_cuda and targets.is_cpu and input_lengths.is_cpu and target_lengths.is_cpu,
     )
     if targets.dim() == 2:
         return batch

@@ -18,9 +18,9 @@ def _emission_frames(logits: Tensor, batch: TargetBatch, blank: int) -> Tensor:
     )
     state = TransducerState.allocate(logits, config, torch.float64)
     backend.prepare(*batch.tensors(), state, config)
-    batch.raise_if_invalid(state.scales)
-    backend.arc_logprobs(logits, batch.targets, state, config)
-    frames: Tensor = backend.best_path(state, config, batch.targets.shape[1])
+    with batch.validating(state.scales):
+        backend.arc_logprobs(logits, batch.targets, state, config)
+        frames: Tensor = backend.best_path(state, config, batch.targets.shape[1])
     return frames
 
 

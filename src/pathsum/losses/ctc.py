@@ -21,7 +21,7 @@ class _CtcLoss(LossOperator[CtcConfig]):
     def forward(
         self, inputs: Tensors, constants: Tensors, batch: TargetBatch, state: Tensors, config: CtcConfig
     ) -> Tensor:
-        (scores,), (records,), (targets, input_lengths, target_lengths, _) = inputs, state, batch
+        (scores,), (records,), (targets, input_lengths, target_lengths) = inputs, state, batch.tensors()
         backend = kernels.load("ctc", scores.device)
         workspace = backend.prepare(targets, input_lengths, target_lengths, records, config)
         batch.raise_if_invalid(workspace.scales)  # Before the heavy kernels, which then overlap the host.

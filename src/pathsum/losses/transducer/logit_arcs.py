@@ -14,7 +14,6 @@ def full_logprobs(
     inputs: Tensors, constants: Tensors, batch: TargetBatch, state: TransducerState, config: TransducerConfig
 ) -> None:
     (logits,), (targets,) = inputs, constants
-    batch.raise_if_invalid(state.scales)  # Before the heavy kernels, which then overlap the host.
     kernels.load("transducer", logits.device).arc_logprobs(logits, targets, state, config)
 
 

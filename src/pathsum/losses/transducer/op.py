@@ -36,9 +36,10 @@ class _TransducerLoss(LossOperator[TransducerConfig]):
     ) -> Tensor:
         state, backend = TransducerState(*state), kernels.load("transducer", inputs[0].device)
         backend.prepare(*batch.tensors(), state, config)
-        _SOURCES[config.source].arc_logprobs(inputs, constants, batch, state, config)
-        losses: Tensor = backend.sum_paths(state, config)
-        return losses if config.reduction == "none" else losses.sum()
+        with batch.validating(state.scales):
+            _SOURCES[config.source].arc_logprobs(inputs, constants, batch, state, config)
+            losses: Tensor = backend.sum_paths(state, config)
+            return losses if config.reduction == "none" else losses.sum()
 
     def backward(
         self, inputs: Tensors, constants: Tensors, state: Tensors, grad_output: Tensor, config: TransducerConfig

@@ -6,7 +6,6 @@ from torch import Tensor
 from pathsum._core import checks, dispatch
 from pathsum._core.checks import IntsLike
 from pathsum._core.targets import as_padded_targets
-from pathsum.kernels.transducer.layout import TransducerState
 from pathsum.losses.autograd import needs_grad
 from pathsum.losses.transducer.config import check_pair, make_batch, make_config
 from pathsum.losses.transducer.op import transducer_loss
@@ -82,6 +81,4 @@ def pruned_rnnt_loss(
     positions = ranges[..., :1].clamp(0, nodes) + torch.arange(width, device=device)
     first_ids = torch.arange(0, size * frames * nodes, nodes, device=device).view(size, frames, 1)
     node_ids = torch.where(positions < nodes, first_ids + positions, -1).int().flatten()
-    loss, state = transducer_loss((scores,), (batch.targets, node_ids), batch, config)
-    batch.raise_if_invalid(TransducerState(*state).scales)
-    return dispatch.to_input_device(loss, logits)
+    return dispatch.to_input_device(transducer_loss((scores,), (batch.targets, node_ids), batch, config)[0], logits)

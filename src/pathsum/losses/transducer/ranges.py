@@ -104,7 +104,7 @@ def as_ranges(values: IntsLike, by_frame: Tensor, width: int | None = None) -> T
 
 def within_ranges(batch: TargetBatch, ranges: Tensor, zero_infinity: bool) -> TargetBatch:
     """The batch, in which an utterance is also bad if its ranges do not count up by 1, or are too narrow for it."""
-    (_, frames, labels, check_targets), (_, max_frames, width) = batch, ranges.shape
+    (_, frames, labels, check_targets, _), (_, max_frames, width) = batch, ranges.shape
     is_bad = (ranges.diff(dim=2) != 1).any(2) | (ranges[..., 0] < 0)
     if not zero_infinity:
         is_bad |= (labels > (width - 1) * frames)[:, None]
