@@ -34,8 +34,8 @@ CONTEXT_WORDS = 2
 """How many words on each side may move with the one being settled."""
 MISRECOGNITION_GAP_SCALE, MISRECOGNITION_BONUS = 2, 5
 """In gap penalties: what unexplained speech costs beside a word that may be misrecognised, and that word's bonus."""
-MAX_RESTORED_LINES = 3
-"""More skipped lines in a row than this are a passage that was left out."""
+MAX_RESTORED_LINES, MAX_RESTORED_WORDS = 3, 12
+"""More skipped lines or optional words in a row than this are a passage that was left out."""
 
 
 class Spelling(NamedTuple):
@@ -74,16 +74,17 @@ def _spellings(word: TextWord, starts_line: bool, tokenizer: Tokenizer, language
         labels = tokenizer.tokenize(text, after_space)
         return [Spelling(tuple(labels), text, is_reading)] if labels else []
 
-    first, found = word.forms[0], []
-    if tokenizer.tokenize(first, word.after_space) == []:
+    first = word.forms[0]
+    if (labels := tokenizer.tokenize(first, word.after_space)) == []:
         return [ABSENT]
-    for form in word.forms:
+    is_sure = bool(labels) and not verbalize.needs_reading(first)
+    found = [Spelling(tuple(labels or ()), first)] * is_sure
+    for form in word.forms[is_sure:]:
         for reading in verbalize.verbalize(form, language) if verbalize.needs_reading(form) else ():
             found += spelled(reading, is_reading=True)
         found += spelled(form)
     if starts_line and tokenizer.vocabulary.is_byte_level:  # An utterance's first word may lack its space.
         found += spelled(first, after_space=False)
-    is_sure = spelled(first) and not verbalize.needs_reading(first)
     return [ABSENT, *found] if word.is_optional else found if is_sure else [WILDCARD, *found]
 
 
@@ -185,7 +186,8 @@ class WordAligner:
         for first, last in _runs([path.word.is_optional for path in words]):
             # While optional words were absent, their neighbours may have taken their speech.
             doubts = [([path], [[spelling] for spelling in path.spellings[1:]]) for path in words[first:last]]
-            self._restore(words, first, last, doubts)
+            if len(doubts) <= MAX_RESTORED_WORDS:
+                self._restore(words, first, last, doubts)
         placed = [path for path in words if path.spans]
         for first, last in _runs([path.chosen is WILDCARD and path.line + 1 for path in placed]):
             self._spread_wildcards(placed, first, last)
