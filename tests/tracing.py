@@ -4,6 +4,7 @@ import contextlib
 import shutil
 import warnings
 
+import pytest
 import torch
 from torch._inductor import config
 
@@ -39,6 +40,20 @@ def host_syncs():
         finally:
             torch.cuda.set_sync_debug_mode("default")
     syncs += [warning for warning in caught if "called a synchronizing" in str(warning.message)]
+
+
+@contextlib.contextmanager
+def launches_and_waits():
+    """Collects each kernel's name as it is queued, and "wait" for an event. Any other wait for the GPU is an error."""
+    from pathsum.kernels.common.gpu.launch import Kernel
+
+    steps, launch, wait = [], Kernel.__call__, torch.cuda.Event.synchronize
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Kernel, "__call__", lambda self, *call: steps.append(self.jit.__name__) or launch(self, *call))
+        patch.setattr(torch.cuda.Event, "synchronize", lambda self: steps.append("wait") or wait(self))
+        with host_syncs() as syncs:
+            yield steps
+    assert not syncs
 
 
 def captured(step):

@@ -12,10 +12,8 @@ from triton.backends.compiler import GPUTarget
 
 import pathsum
 from pathsum.kernels.common.gpu.launch import Kernel
-from pathsum.kernels.joiner.layout import RELU, TANH, JoinerConfig
 from pathsum.kernels.lines import layout
 from pathsum.kernels.wfst.layout import STREAM
-from pathsum.losses.transducer.pair_sums import pair_sums
 
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),
@@ -66,21 +64,21 @@ def line_calls():
 
 
 def joiner_calls():
-    encoder, predictor, weight = (torch.zeros(*shape, 64, requires_grad=True) for shape in [(1, 2), (1, 2), (8,)])
-    stages, node_ids = pathsum.kernels.load("joiner", torch.device("cuda")), torch.zeros(4, dtype=torch.int32)
-    for dtype, joiner in [(torch.bfloat16, JoinerConfig(TANH, 0.1)), (torch.float64, JoinerConfig(RELU, 0.0))]:
-        inputs = (
-            encoder.to(dtype),
-            predictor.to(dtype),
-            node_ids,
-            torch.zeros(2, dtype=torch.long),
-            joiner,
-            weight.to(dtype),
+    call = [[1]], [2], [1], 0
+    for dtype, options in [
+        (torch.bfloat16, {"dropout": 0.1}),
+        (torch.float16, {"activation": "relu", "durations": [0, 1, 2], "clamp": 1.0}),
+        (torch.float64, {"activation": "sigmoid"}),
+    ]:
+        encoder, predictor, weight = (
+            torch.zeros(*shape, 128, dtype=dtype, requires_grad=True) for shape in [(1, 2), (1, 2), (8,)]
         )
-        stages.hidden_rows(*inputs)
-        stages.add_gradients(*inputs, node_ids, 0, *[encoder.to(torch.promote_types(dtype, torch.float32))] * 2)
-    pair_sums(encoder, predictor)[0].sum().backward()
-    pathsum.pruned_rnnt_loss(encoder[:, None], [[1]], [[[0, 1]]], [1], [1], 0, validate=False).backward()
+        pathsum.joint_rnnt_loss(encoder, predictor, weight, None, *call, validate=False, **options).backward()
+        if dtype != torch.float16:
+            loss, occupancy = pathsum.simple_rnnt_loss(encoder, predictor, *call, return_occupancy=True, validate=False)
+            loss.backward()
+            pathsum.prune_ranges(occupancy, [2], [1], 2)
+    pathsum.pruned_rnnt_loss(encoder[:, None].float(), [[1]], [[[0, 1]]], [1], [1], 0, validate=False).backward()
 
 
 def search_calls():

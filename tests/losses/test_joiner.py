@@ -13,7 +13,7 @@ from pathsum.losses.transducer import joiner_arcs
 from tests.batches import layouts
 from tests.lattices import VARIANTS, lattice_of
 from tests.reference import transducer as reference
-from tests.tracing import captured, compiled, host_syncs
+from tests.tracing import captured, compiled, launches_and_waits
 
 ACTIVATIONS = {"tanh": torch.tanh, "relu": torch.relu, "sigmoid": torch.sigmoid, "none": torch.clone}
 
@@ -38,7 +38,7 @@ def step(inputs, transcripts, function=pathsum.joint_rnnt_loss, weights=None, bi
 
 
 def expected(inputs, transcripts, weights=None, activation="tanh", **options):
-    leaves = [each.cpu().double().nan_to_num().requires_grad_() for each in inputs if each is not None]
+    leaves = [each.cpu().double().nan_to_num(neginf=-math.inf).requires_grad_() for each in inputs if each is not None]
     logits = torch.nn.functional.linear(
         ACTIVATIONS[activation](leaves[0][:, :, None] + leaves[1][:, None]), *leaves[2:]
     )
@@ -59,7 +59,7 @@ def on_host(results):
 
 @pytest.fixture
 def small_chunks(monkeypatch):
-    monkeypatch.setattr(joiner_arcs, "CHUNK_BYTES", {"cpu": 0, "cuda": 0})
+    monkeypatch.setattr(joiner_arcs, "CHUNK_BYTES", {"cpu": (0, 0), "cuda": (0, 0)})
     monkeypatch.setattr(joiner_arcs, "MIN_ROWS", 11)
 
 
@@ -84,20 +84,65 @@ def test_equals_the_unfused_loss(device, interpreted, small_chunks, activation, 
         assert not found[2][inputs[1].isnan()].any()
 
 
-def test_without_a_sync_the_list_is_padded_and_the_result_the_same(device, small_chunks, monkeypatch):
-    inputs, transcripts = problem([4, 2], [1, 2], 5, 8, device=device)
-    monkeypatch.setattr(joiner_arcs, "_may_sync", lambda *_: False)
-    assert_close(on_host(step(inputs, transcripts)), expected(inputs, transcripts), rtol=1e-5, atol=1e-5)
+@pytest.mark.parametrize("half", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(
+    ("variant", "vocabulary", "options"),
+    [
+        ("rnnt", 7, {"activation": "tanh"}),
+        ("multiblank", 129, {"activation": "sigmoid", "fastemit_lambda": 0.2, "delay_penalty": 0.1}),
+        ("tdt", 255, {"activation": "relu", "fastemit_lambda": 0.2, "clamp": 0.1}),
+    ],
+)
+def test_half_precision_is_exact_but_for_its_rounding(device, interpreted, request, half, variant, vocabulary, options):
+    """The big blanks, and the durations, lie in two tiles of the GPU's product."""
+    if interpreted and half == torch.bfloat16:
+        pytest.skip("the interpreter's bfloat16 casts are wrong")
+    if variant != "rnnt":
+        request.getfixturevalue("small_chunks")
+    options = options | VARIANTS[variant] | {"weights": torch.tensor([1.0, -2, 0.5, 3])}
+    sizes = ([3, 0, 1, 4], [2, 1, 0, 1]) if interpreted else ([23, 0, 1, 17], [18, 1, 0, 20])
+    inputs, transcripts = problem(*sizes, vocabulary, 10 if interpreted else 130, VARIANTS[variant], half, device)
+    inputs[3] = None if variant == "multiblank" else inputs[3]
+    found, true = on_host(step(inputs, transcripts, **options)), expected(inputs, transcripts, **options)
+    assert_close(found[0], true[0], rtol=torch.finfo(half).eps / 2, atol=0)
+    for ours, exact in zip(found[1:], true[1:], strict=True):
+        assert (ours - exact).norm() < torch.finfo(half).eps * exact.norm()
+    assert not found[1][inputs[0].isnan().cpu()].any()
+    assert not found[2][inputs[1].isnan().cpu()].any()
+
+
+@pytest.mark.parametrize("softmax", [True, False])
+def test_half_precision_over_many_tiles_with_special_values(device, softmax):
+    """Without an activation, sums of eighths are exact in float16. So the losses have float32's precision."""
+    inputs, transcripts = problem([3, 2, 2], [2, 1, 1], 2200, 8, dtype=torch.float16, device=device)
+    inputs[:2] = [(8 * each).round() / 8 for each in inputs[:2]]
+    transcripts[0][:, :2] = torch.tensor([[300, 2100], [5, 0], [400, 0]])
+    inputs[3][:260] = -math.inf
+    true = expected(inputs, transcripts, activation="none", softmax=softmax)
+    inputs[0][2, 1, 0] = math.inf
+    found = on_host(step(inputs, transcripts, activation="none", fused_log_softmax=softmax))
+    assert_close(found[0][:2], true[0][:2], rtol=1e-6, atol=1e-6)
+    assert found[0][1] == math.inf
+    assert found[0][2].isnan() or not softmax
+    for ours, exact in zip(found[1:3], true[1:3], strict=True):
+        assert (ours[:2] - exact[:2]).norm() < 2**-10 * exact[:2].norm()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+def test_without_validation_the_whole_list_gives_the_same_result(device, small_chunks, dtype):
+    inputs, transcripts = problem([6, 1], [1, 3], 5, 8, dtype=dtype, device=device)
+    assert_close(step(inputs, transcripts, validate=False), step(inputs, transcripts))
 
 
 def test_skipping_leaves_out_many_nodes_and_changes_less_than_rounding(native, monkeypatch):
     inputs, transcripts = problem([150, 90], [60, 40], 30, 64, device=native)
-    counts, of = [], joiner_arcs._node_ids
+    counts, of = [], joiner_arcs._chunks
     monkeypatch.setattr(
-        joiner_arcs, "_node_ids", lambda chosen, *rest: counts.append(int(chosen.sum())) or of(chosen, *rest)
+        joiner_arcs, "_chunks", lambda nodes, *rest: counts.append(int((nodes.node_ids >= 0).sum())) or of(nodes, *rest)
     )
     skipping, whole = (step(inputs, transcripts, skip_negligible=skip) for skip in (True, False))
-    assert counts[1] < 0.7 * counts[0] == 0.7 * counts[3] == 0.7 * (150 * 61 + 90 * 41)
+    assert counts[1] < 0.7 * counts[0] == 0.7 * (150 * 61 + 90 * 41)
+    assert counts[1] < counts[3]
     assert all((a - b).norm() <= 1e-6 * b.norm() for a, b in zip(skipping, whole, strict=True))
     assert all(map(torch.equal, skipping, step(inputs, transcripts)))
 
@@ -131,6 +176,16 @@ def test_with_ranges_it_is_the_pruned_loss(native, small_chunks):
     ranges[1, 3, 1] += 1
     with pytest.raises(ValueError, match=r"ranges\[1, 3\] is"):
         pathsum.nn.JointRNNTLoss(8, 6, -1, device=native)(*inputs[:2], *transcripts, ranges=ranges)
+
+
+def test_with_ranges_in_half_precision(device, small_chunks):
+    inputs, transcripts = problem([4, 3], [3, 0], 6, 8, dtype=torch.float16, device=device)
+    ranges = pathsum.prune_ranges(torch.rand(2, 4, 4, 2, device=device), *transcripts[1:], 2)
+    found, true = (
+        step([each.to(dtype) for each in inputs], transcripts, ranges=ranges) for dtype in (torch.half, torch.double)
+    )
+    for ours, exact in zip(found, true, strict=True):
+        assert (ours - exact).norm() < 2**-10 * exact.norm()
 
 
 def test_gradcheck_with_dropout(native):
@@ -246,14 +301,29 @@ def test_dropout_compiles_and_draws_a_new_mask_each_time(native):
     assert not torch.equal(*(step(inputs, transcripts, fast, dropout=0.3)[0] for _ in range(2)))
 
 
-def test_syncs_and_graph_capture(gpu):
-    inputs, transcripts = problem([40, 30], [9, 4], 12, 64, device=gpu)
-    step(inputs, transcripts, dropout=0.1)
-    for validate in (True, False):
-        with host_syncs() as syncs:
-            step(inputs, transcripts, validate=validate)
-        assert len(syncs) <= 2 * validate
-    replay, other = captured(lambda: step(inputs, transcripts)), problem([17, 40], [2, 9], 12, 64, device=gpu)
+@pytest.mark.parametrize(("dtype", "product"), [(torch.float16, "scores_kernel"), (torch.float32, "logprobs_kernel")])
+def test_the_host_waits_only_with_a_product_queued(gpu, small_chunks, dtype, product):
+    inputs, transcripts = problem([9, 5], [3, 2], 12, 64, dtype=dtype, device=gpu)
+    step(inputs, transcripts)
+    with launches_and_waits() as steps:
+        step(inputs, transcripts)
+    forward, backward = steps[: steps.index("spans_kernel")], steps[steps.index("spans_kernel") :]
+    assert product in forward[: forward.index("wait")]
+    assert forward[-2:] == ["occupancy_kernel", "wait"]
+    assert backward.count("wait") == 1
+    assert "sums_kernel" in backward[: backward.index("wait")]
+    with launches_and_waits() as steps:
+        step(inputs, transcripts, validate=False)
+    assert "wait" not in steps
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
+def test_graph_capture(gpu, dtype):
+    inputs, transcripts = problem([40, 30], [9, 4], 12, 64, dtype=dtype, device=gpu)
+    replay, other = (
+        captured(lambda: step(inputs, transcripts)),
+        problem([17, 40], [2, 9], 12, 64, dtype=dtype, device=gpu),
+    )
     for held, new in zip([*inputs, *transcripts], [*other[0], *other[1]], strict=True):
         held.copy_(new)
     assert_close(replay(), step(*other), rtol=1e-5, atol=1e-5)

@@ -8,10 +8,11 @@ import torch
 from torch.testing import assert_close
 
 import pathsum
+from pathsum.losses.transducer.ranges import _widened_ranges
 from tests.batches import layouts
 from tests.lattices import lattice_of, run
 from tests.reference import transducer as reference
-from tests.tracing import captured, compiled, host_syncs
+from tests.tracing import captured, compiled, host_syncs, launches_and_waits
 
 TRANSCRIPTS = ("targets", "logit_lengths", "target_lengths")
 
@@ -45,11 +46,11 @@ def pruned(logits, targets, *rest, blank=-1, **options):
 @pytest.mark.parametrize(
     "name", ["simple", "simple_smoothed_am", "simple_smoothed_lm", "simple_smoothed_lm_delay_penalty"]
 )
-def test_known_simple_losses_and_ranges(native, shared, name):
-    case = case_of(shared, name, native)
+def test_known_simple_losses_and_ranges(device, shared, name):
+    case = case_of(shared, name, device)
     transcripts, frames, labels = [case[key] for key in TRANSCRIPTS], case["logit_lengths"], case["target_lengths"]
-    case["am"][torch.arange(case["am"].shape[1], device=native) >= frames[:, None]] = math.nan
-    case["lm"][torch.arange(case["lm"].shape[1], device=native) > labels[:, None]] = math.nan
+    case["am"][torch.arange(case["am"].shape[1], device=device) >= frames[:, None]] = math.nan
+    case["lm"][torch.arange(case["lm"].shape[1], device=device) > labels[:, None]] = math.nan
     occupancy = torch.stack([case["blank_occupancy"], case["label_occupancy"]], 3)
     for dtype, error in [(torch.float64, 1e-10), (torch.float32, 1e-5)]:
         found = simple(case["am"].to(dtype), case["lm"].to(dtype), *transcripts, **options_of(case))
@@ -81,6 +82,35 @@ def test_the_simple_loss_is_exact_even_where_the_product_underflows(device, inte
     assert_close(found[1:3], [torch.tensor(gradient.sum(axis)) for axis in (1, 0)], rtol=0, atol=4e-6 * spread)
 
 
+def test_the_simple_loss_over_several_tiles(device, dtype):
+    frames, labels, options = [35, 2, 0], [3, 33, 1], {"delay_penalty": 0.1}
+    am, lm = torch.randn(3, 70, 35).mT.to(dtype), torch.randn(3, 34, 70).to(dtype)
+    targets = torch.randint(69, (3, 33))
+    losses, gradient = np.zeros(3), np.zeros((3, 35, 34, 70))
+    for b, (t, u) in enumerate(zip(frames, labels, strict=True)):
+        am[b, t:] = lm[b, u + 1 :] = math.nan
+        logits = (am[b, :t, None].double() + lm[b, : u + 1]).numpy()
+        losses[b], gradient[b, :t, : u + 1] = reference.loss_and_gradient(
+            logits, targets[b, :u].tolist(), -1, **options
+        )
+    found = simple(am.to(device), lm.to(device), targets, frames, labels, **options)
+    true = [torch.tensor(each) for each in (losses, gradient.sum(2), gradient.sum(1))]
+    assert_close([each.cpu() for each in found[:3]], [true[0].to(found[0].dtype), true[1].to(dtype), true[2].to(dtype)])
+
+
+@pytest.mark.parametrize("scales", [(0.25, 0.25), (0.5, 0.5)])
+def test_smoothing_equals_its_formula(device, scales):
+    am, lm = (torch.randn(1, size, 6, dtype=torch.float64, requires_grad=True) for size in (4, 3))
+    (lm_only, am_only), transcripts = scales, ([[1, 2]], [4], [2])
+    logprobs = (1 - sum(scales)) * (am[:, :, None] + lm[:, None]).log_softmax(3) + lm_only * lm.log_softmax(2)[:, None]
+    logprobs += am_only * (am + lm.softmax(2).mean((0, 1)).log()).log_softmax(2)[:, :, None]
+    loss, gradient = reference.loss_and_gradient(logprobs[0].detach().numpy(), [1, 2], -1, softmax=False)
+    found = simple(am.to(device), lm.to(device), *transcripts, lm_only_scale=lm_only, am_only_scale=am_only)
+    assert found[0].item() == pytest.approx(loss, rel=1e-12)
+    true = torch.autograd.grad(logprobs, (am, lm), torch.tensor(gradient)[None])
+    assert_close([each.cpu() for each in found[1:3]], list(true))
+
+
 def test_low_precision_settings_do_not_reach_the_simple_loss(native):
     call = (
         torch.randn(2, 40, 256, device=native),
@@ -98,8 +128,8 @@ def test_low_precision_settings_do_not_reach_the_simple_loss(native):
         torch.set_float32_matmul_precision("highest")
 
 
-def test_nan_a_void_row_and_a_bad_label_stay_in_their_utterance(native):
-    am, lm = torch.randn(2, 4, 3, 5, device=native)
+def test_nan_a_void_row_and_a_bad_label_stay_in_their_utterance(device):
+    am, lm = torch.randn(2, 4, 3, 5, device=device)
     call, options = [torch.ones(4, 2), [3] * 4, [2] * 4], {"lm_only_scale": 0.25}
     sound = simple(am, lm, *call, **options)
     am[1, 1, 0], lm[2, 1], call[0][3, 1] = math.nan, -math.inf, 7
@@ -131,6 +161,27 @@ def test_random_ranges_keep_a_path(least_frames):
     assert (starts[:, 0] == 0).all()
     assert ((starts.diff(dim=1) >= 0) & (starts.diff(dim=1) <= most)).all()
     assert torch.equal(starts[torch.arange(200), frames - 1], (labels - most).clamp(0))
+
+
+@pytest.mark.parametrize("width", [2, 5])
+def test_ranges_equal_the_reference(device, dtype, width):
+    """Sixteenths add up exactly, and tie often."""
+    frames, labels = [140, 45, 1, 0], [39, 20, 1, 3]
+    occupancy = torch.randint(16, (4, 140, 40, 2)) / 16
+    occupancy[0, :, :, 0] += 2 * (torch.arange(40) == torch.arange(140)[:, None] // 18 * 5)
+    found = pathsum.prune_ranges(occupancy.to(device, dtype), frames, labels, width)
+    for b, (t, u) in enumerate(zip(frames, labels, strict=True)):
+        starts = reference.range_starts(occupancy[b, :t, : u + 1].double().numpy(), width)
+        assert found[b, :t].tolist() == [list(range(start, start + width)) for start in starts]
+    assert 0 <= found.min() <= found.max() < 40
+
+
+def test_the_kernel_reports_the_width_that_each_utterance_needs(device):
+    """The public function takes this way only for lengths on a GPU."""
+    occupancy, frames = torch.zeros(3, 4, 9, 2, device=device), torch.tensor([4, 2, 0], device=device)
+    for labels, width, are_valid in [([8, 4, 8], 3, True), ([8, 7, 0], 5, True), ([9, 7, 0], 5, False)]:
+        found = _widened_ranges(occupancy, frames, torch.tensor(labels, device=device), 3)
+        assert (found[0].shape[2], found[1]) == (width, are_valid)
 
 
 def recipe(encoder, predictor, targets, frames, labels, width=3, **options):
@@ -173,12 +224,31 @@ def test_syncs_graph_capture_and_the_same_bits(gpu):
     for validate in (True, False):
         with host_syncs() as syncs:
             again = trained(recipe, batch, validate=validate)
-        assert len(syncs) == 4 * validate
+        assert len(syncs) == 2 * validate
         assert_close(again, first, rtol=0, atol=0)
     replay = captured(lambda: trained(recipe, batch))
     for held, new in zip(batch, other, strict=True):
         held.copy_(new)
     assert_close(replay(), trained(recipe, other))
+
+
+def test_the_host_waits_only_after_a_loss_is_queued(gpu):
+    am, lm, targets, *lengths = batch_on(gpu, [9, 5], [6, 2])
+    on_host, logits = [each.cpu() for each in lengths], torch.randn(2, 9, 3, 5, device=gpu)
+    occupancy = simple(am, lm, targets, *lengths)[3]
+    ranges = pathsum.prune_ranges(occupancy, *lengths, 3)
+    for call in [
+        lambda: pathsum.simple_rnnt_loss(am, lm, targets, *lengths, -1),
+        lambda: pathsum.pruned_rnnt_loss(logits, targets, ranges, *lengths, -1),
+        lambda: pathsum.joint_rnnt_loss(am, lm, logits[0, :5, 0], None, targets, *lengths, -1, ranges=ranges),
+    ]:
+        call()
+        with launches_and_waits() as steps:
+            call()
+        assert steps[steps.index("wait") - 1 :] == ["recursion_kernel", "wait"]
+    with launches_and_waits() as steps:
+        pathsum.prune_ranges(occupancy, *on_host, 3)
+    assert steps == ["ranges_kernel"]
 
 
 def test_empty_targets_frames_and_batches(native):
@@ -206,8 +276,8 @@ def test_compiled_code_widens_the_range_too(native, builds):
         assert_close(found, trained(recipe, batch))
 
 
-def test_ranges_that_are_too_narrow_are_bad_input(native):
-    call = torch.zeros(2, 2, 3, 4, device=native), [[1] * 7] * 2, [[[0, 1, 2]] * 2] * 2, [2, 2], [2, 7]
+def test_ranges_that_are_too_narrow_are_bad_input(device):
+    call = torch.zeros(2, 2, 3, 4, device=device), [[1] * 7] * 2, [[[0, 1, 2]] * 2] * 2, [2, 2], [2, 7]
     with pytest.raises(ValueError, match="width of 3, but utterance 1 has 7 labels in 2 frames, and needs 5"):
         pruned(*call)
     assert pruned(*call, validate=False)[0].isnan().tolist() == [False, True]

@@ -79,3 +79,15 @@ def best_frames(logits, target, blank):
             best[landing] = score + weight, frames + source[:1] * (landing[1] - source[1])
     score, frames = best.get((len(logits), len(target)), (-np.inf, None))
     return list(frames) if score > -np.inf else None
+
+
+def range_starts(occupancy, width):
+    """For T×(U+1)×2 occupancies: where each frame's range of positions starts in the pruned recipe."""
+    frames, last = len(occupancy), max(occupancy.shape[1] - width, 0)
+    starts = [last] * frames
+    for t in reversed(range(frames - 1)):
+        held = [occupancy[t, s : s + width, 0].sum() - (occupancy[t, s - 1, 1] if s else 0) for s in range(last + 1)]
+        starts[t] = min(int(np.argmax(held)), starts[t + 1])
+    for t in reversed(range(frames - 1)):
+        starts[t] = max(starts[t], starts[t + 1] - (width - 1))
+    return [min(start, (width - 1) * t) for t, start in enumerate(starts)]

@@ -1,1 +1,1 @@
-"""The fused joiner's hidden rows."""
+"""The fused joiner: its lists of nodes, its hidden rows, and on a GPU its product in half precision."""

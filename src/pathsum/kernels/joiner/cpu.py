@@ -1,11 +1,9 @@
-"""A joiner's hidden rows for a list of nodes, and their gradient summed back to the frames and the positions.
-
-The encoder's and the predictor's outputs are contiguous, with a width that is a multiple of `HIDDEN_MULTIPLE`.
-"""
+"""A joiner's lists of nodes, their hidden rows, and those rows' gradient summed back to frames and positions."""
 
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from pathsum.kernels.common.cpu.launch import Array, array, flat, kernel, parallel_for, step
@@ -13,7 +11,18 @@ from pathsum.kernels.common.cpu.memory import load, store
 from pathsum.kernels.common.cpu.powers import exp2
 from pathsum.kernels.common.cpu.rows import LOG2_E
 from pathsum.kernels.common.cpu.simd import WIDTH, Lanes, splat, where
-from pathsum.kernels.joiner.layout import DROPOUT_BITS, HIDDEN_MULTIPLE, RELU, SIGMOID, TANH, JoinerConfig
+from pathsum.kernels.joiner.layout import (
+    DROPOUT_BITS,
+    HIDDEN_MULTIPLE,
+    RELU,
+    SIGMOID,
+    TANH,
+    Chunk,
+    Joiner,
+    JoinerConfig,
+    NodeList,
+)
+from pathsum.kernels.transducer.layout import SKEW, TransducerState
 
 u = np.uint32
 
@@ -77,8 +86,6 @@ def _sums_kernel(
     factors, first, last = np.full(width, scale, gradient.dtype), begin * HIDDEN_MULTIPLE, end * HIDDEN_MULTIPLE
     ones = splat(1.0, factors)
     for row in range(len(node_ids)):
-        if node_ids[row] < 0:
-            continue
         frame, position = divmod(node_ids[row], nodes)
         frame, position = frame * width, (position + frame // max_frames * nodes) * width
         _drop(factors, seed, node_ids[row], first, last, threshold, scale)
@@ -89,28 +96,63 @@ def _sums_kernel(
             store(predictor_sums, position + i, load(predictor_sums, position + i) + value)
 
 
-def _arguments(
-    encoder: Tensor, predictor: Tensor, node_ids: Tensor, seed: Tensor, config: JoinerConfig, rows: Tensor
-) -> tuple[Any, ...]:
-    tables = flat(encoder), flat(predictor), array(node_ids), array(seed), flat(rows)
-    return *tables, encoder.shape[1], *predictor.shape[1:], config.activation, *config.dropout_terms
+@kernel
+def _needed_kernel(
+    sizes: Array, scales: Array, arcs: Array, node_ids: Array, max_frames: int, nodes: int, width: int, skipped: float
+) -> int:
+    count = 0
+    for b in range(len(sizes)):
+        frames, labels = sizes[b, 0], sizes[b, 1]
+        for t in range(frames if scales[b] != 0 else 0):
+            first, end = (nodes, 0) if scales[b] > 0 else (0, labels + 1)
+            for position in range(labels + 1 if scales[b] > 0 else 0):
+                occupancy = 0.0
+                for k in range(arcs.shape[3]):
+                    occupancy += arcs[b, position // SKEW, t + position % SKEW, k, position % SKEW]
+                if occupancy > skipped / (frames * (labels + 1.0)):
+                    first, end = min(first, position), position + 1
+            for position in range(first, min(end, first + width)):
+                node_ids[count] = (b * max_frames + t) * nodes + position
+                count += 1
+    return count
 
 
-def hidden_rows(
-    encoder: Tensor, predictor: Tensor, node_ids: Tensor, seed: Tensor, config: JoinerConfig, hidden: Tensor
-) -> None:
-    """Fill a row of `hidden` for each of `node_ids`, with zeros for −1."""
-    parallel_for(
-        _hidden_kernel, len(node_ids), hidden.numel(), *_arguments(encoder, predictor, node_ids, seed, config, hidden)
-    )
+def live_nodes(state: TransducerState) -> NodeList:
+    """All that are not padding."""
+    return NodeList(state.live_nodes().flatten().nonzero()[:, 0].int())
+
+
+def nodes_among(node_ids: Tensor) -> NodeList:
+    """From ids of any shape, with −1s anywhere."""
+    return NodeList(node_ids[node_ids >= 0])
+
+
+def needed_nodes(state: TransducerState, width: int, skipped: float) -> NodeList:
+    """Each frame's nodes from the first to the last whose occupancy is above `skipped` / (T·(U+1)), at most `width`.
+
+    An utterance whose loss is NaN lists the first `width` of every frame.
+    """
+    batch, max_frames, nodes, _ = state.norms.shape
+    node_ids = torch.empty(batch * max_frames * width, dtype=torch.int32, device=state.sizes.device)
+    tables = map(array, (state.sizes, state.scales, state.arcs, node_ids))
+    return NodeList(node_ids[: _needed_kernel(*tables, max_frames, nodes, width, skipped)])
+
+
+def _arguments(joiner: Joiner, chunk: Chunk, seed: Tensor, config: JoinerConfig) -> tuple[Any, ...]:
+    tables = flat(joiner.encoder), flat(joiner.predictor), array(chunk.node_ids), array(seed), flat(chunk.hidden)
+    return *tables, joiner.encoder.shape[1], *joiner.predictor.shape[1:], config.activation, *config.dropout_terms
+
+
+def hidden_rows(joiner: Joiner, chunk: Chunk, seed: Tensor, config: JoinerConfig, fills: bool) -> None:
+    """Write the chunk's hidden rows. Those of no node are zeros, whatever `fills` is."""
+    parallel_for(_hidden_kernel, len(chunk.hidden), chunk.hidden.numel(), *_arguments(joiner, chunk, seed, config))
 
 
 def add_gradients(
-    encoder: Tensor, predictor: Tensor, node_ids: Tensor, seed: Tensor, config: JoinerConfig, gradient: Tensor,
-    offsets: Tensor, start: int, encoder_sums: Tensor, predictor_sums: Tensor,
+    joiner: Joiner, chunk: Chunk, seed: Tensor, config: JoinerConfig, encoder_sums: Tensor, predictor_sums: Tensor,
+    adds: bool,
 ) -> None:  # fmt: skip
-    """Add the hidden rows' gradient to the sums. Only the GPU needs `offsets` and `start`."""
-    parallel_for(
-        _sums_kernel, gradient.shape[1] // HIDDEN_MULTIPLE, gradient.numel(),
-        *_arguments(encoder, predictor, node_ids, seed, config, gradient), flat(encoder_sums), flat(predictor_sums),
-    )  # fmt: skip
+    """Sum the gradient that has replaced the chunk's hidden rows. Unless it `adds`, it overwrites the sums."""
+    sums = [flat(each if adds else each.zero_()) for each in (encoder_sums, predictor_sums)]
+    blocks = chunk.hidden.shape[1] // HIDDEN_MULTIPLE
+    parallel_for(_sums_kernel, blocks, chunk.hidden.numel(), *_arguments(joiner, chunk, seed, config), *sums)

@@ -1,7 +1,6 @@
-"""A joiner's hidden rows for a list of nodes, and their gradient summed back to the frames and the positions.
+"""A joiner's hidden rows for a list of nodes, and their gradient summed back to the frames and the positions."""
 
-The encoder's and the predictor's outputs are contiguous, with a width that is a multiple of `HIDDEN_MULTIPLE`.
-"""
+from typing import Any
 
 import triton
 import triton.language as tl
@@ -10,10 +9,26 @@ from torch import Tensor
 from pathsum.kernels.common.gpu.launch import Kernel, ceil_div
 from pathsum.kernels.common.gpu.rows import LOG2_E, block_pointers, real
 from pathsum.kernels.joiner import layout
-from pathsum.kernels.joiner.layout import JoinerConfig
+from pathsum.kernels.joiner.gpu_nodes import live_nodes, needed_nodes, nodes_among
+from pathsum.kernels.joiner.gpu_product import arc_logprobs, logit_gradient
+from pathsum.kernels.joiner.layout import Chunk, Joiner, JoinerConfig
+
+__all__ = [
+    "add_gradients",
+    "arc_logprobs",
+    "hidden_rows",
+    "live_nodes",
+    "logit_gradient",
+    "needed_nodes",
+    "nodes_among",
+]
 
 TANH, RELU, SIGMOID, DROPOUT_BITS = map(tl.constexpr, (layout.TANH, layout.RELU, layout.SIGMOID, layout.DROPOUT_BITS))
-SUMMING_PROGRAMS = 4096
+SCAN = tl.constexpr(256)
+HIDDEN_TILE = 2048, 128, 4
+"""A program's elements at a time, the most columns among them, and its warps."""
+SUMS_TILE = 512, 128, 1
+SUMMING_PROGRAMS = 32768
 
 
 @triton.jit
@@ -58,16 +73,17 @@ def _is_kept(
 @Kernel
 def hidden_kernel(
     encoder: tl.tensor, predictor: tl.tensor, node_ids: tl.tensor, seed: tl.tensor, hidden: tl.tensor,
-    count: tl.int32, max_frames: tl.int32, nodes: tl.int32, width: tl.int32, threshold: tl.int32, scale: tl.float64,
+    fills: tl.int32, start: tl.int32, count: tl.int32, max_frames: tl.int32, nodes: tl.int32, width: tl.int32,
+    threshold: tl.int32, scale: tl.float64,
     ACTIVATION: tl.constexpr, DROPS: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program owns ROWS rows. Its inputs are small and stay in the cache, so it runs at the speed of its stores."""
     REAL: tl.constexpr = tl.float64 if hidden.dtype.element_ty == tl.float64 else tl.float32
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
-    node = tl.load(node_ids + row, row < count, -1)
+    node = tl.load(node_ids + start + row, row < count, -1)
     frame = tl.maximum(node, 0) // nodes
     position = frame // max_frames * nodes + tl.maximum(node, 0) % nodes
-    for first in range(0, width, BLOCK):
+    for first in range(0, tl.where((fills != 0) | (tl.max(node) >= 0), width, 0), BLOCK):
         x = tl.load(_tile(encoder, frame, width, first, BLOCK)).to(REAL)
         value, _ = _activation(x + tl.load(_tile(predictor, position, width, first, BLOCK)).to(REAL), ACTIVATION)
         if DROPS:
@@ -78,110 +94,124 @@ def hidden_kernel(
 
 
 @triton.jit
-def _frames_of(
-    node_ids: tl.tensor, offsets: tl.tensor, start: tl.tensor, count: tl.tensor, total: tl.tensor, nodes: tl.tensor
+def _rows_of(
+    spans: tl.tensor, frame: tl.tensor, u: tl.tensor, wanted: tl.tensor, start: tl.tensor, count: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The range of the B·T frames that a chunk's nodes lie in."""
-    count = tl.minimum(count, tl.load(offsets + total) - start)
-    return tl.load(node_ids, count > 0, 0) // nodes, (tl.load(node_ids + count - 1, count > 0, -1) + nodes) // nodes
+    """The nodes' rows in the chunk, and which of them it holds."""
+    own = spans + frame.to(tl.int64) * 3
+    first, end = tl.load(own, wanted, 0), tl.load(own + 1, wanted, 0)
+    row = tl.load(own + 2, wanted, 0) - start + (u - first)
+    return row, (u >= first) & (u < end) & (row >= 0) & (row < count)
 
 
 @triton.jit
-def _add_to(sums: tl.tensor, tile: tl.tensor, BLOCK: tl.constexpr) -> None:
-    pointers = sums + tl.arange(0, BLOCK)
-    before = tl.load(pointers)
-    total = tl.sum(tile, 0)
+def _frames_with(
+    spans: tl.tensor, u: tl.tensor, lowest: tl.tensor, end: tl.tensor, start: tl.tensor, count: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """Narrow a range of frames to those whose node at position `u` is in the chunk."""
+    least, most = tl.zeros([SCAN], tl.int32) + end, tl.zeros([SCAN], tl.int32)
+    for at in range(lowest, end, SCAN):
+        frame = at + tl.arange(0, SCAN)
+        _, is_held = _rows_of(spans, frame, u, frame < end, start, count)
+        least, most = tl.minimum(least, tl.where(is_held, frame, end)), tl.where(is_held, frame + 1, most)
+    return tl.min(least), tl.max(most)
+
+
+@triton.jit
+def _sum_line(
+    own: tl.tensor, others: tl.tensor, seed: tl.tensor, gradient: tl.tensor, spans: tl.tensor, sums: tl.tensor,
+    line: tl.tensor, lowest: tl.tensor, end: tl.tensor, first: tl.tensor, adds: tl.tensor, start: tl.tensor,
+    count: tl.tensor, max_frames: tl.tensor, nodes: tl.tensor, width: tl.tensor, threshold: tl.tensor, scale: tl.tensor,
+    IS_FRAME: tl.constexpr, ACTIVATION: tl.constexpr, DROPS: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    """Take BLOCK columns back through the activation, and sum them over a frame's positions or a position's frames."""
+    REAL: tl.constexpr = tl.float64 if gradient.dtype.element_ty == tl.float64 else tl.float32
+    lines = line + tl.zeros([ROWS], tl.int32)
+    x, tile = tl.load(_tile(own, lines, width, first, BLOCK)).to(REAL), tl.zeros([ROWS, BLOCK], REAL)
+    for at in range(lowest, end, ROWS):
+        along = at + tl.arange(0, ROWS)
+        if IS_FRAME:
+            frame, u, other = lines, along, line // max_frames * nodes + along
+        else:
+            frame, u, other = along, lines % nodes, along
+        row, is_held = _rows_of(spans, frame, u, along < end, start, count)
+        value = tl.load(_tile(gradient, row, width, first, BLOCK), is_held[:, None], 0.0)
+        y = tl.load(_tile(others, other, width, first, BLOCK), along[:, None] < end, 0.0)
+        _, slope = _activation(x + y.to(REAL), ACTIVATION)
+        if DROPS:
+            slope *= tl.where(_is_kept(seed, frame * nodes + u, first, threshold, BLOCK), real(scale, REAL), 0.0)
+        tile += tl.where(is_held[:, None], value.to(REAL) * slope, 0.0)
+    pointers = sums + line.to(tl.int64) * width + first + tl.arange(0, BLOCK)
+    total = tl.load(pointers, adds != 0, 0.0).to(REAL) + tl.sum(tile, 0)
     tl.debug_barrier()  # Threads may share an element.
-    tl.store(pointers, before + total)
+    tl.store(pointers, total)
 
 
 @Kernel
-def frame_sums_kernel(
+def sums_kernel(
     encoder: tl.tensor, predictor: tl.tensor, node_ids: tl.tensor, seed: tl.tensor, gradient: tl.tensor,
-    offsets: tl.tensor, sums: tl.tensor, start: tl.int32, total: tl.int32,
-    count: tl.int32, max_frames: tl.int32, nodes: tl.int32, width: tl.int32, threshold: tl.int32, scale: tl.float64,
+    listed: tl.tensor, spans: tl.tensor, encoder_sums: tl.tensor, predictor_sums: tl.tensor,
+    batch: tl.int32, adds: tl.int32, start: tl.int32, count: tl.int32, max_frames: tl.int32, nodes: tl.int32,
+    width: tl.int32, threshold: tl.int32, scale: tl.float64,
     ACTIVATION: tl.constexpr, DROPS: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Take the gradient back through the activation in place. One program sums BLOCK columns of a frame's rows."""
-    REAL: tl.constexpr = sums.dtype.element_ty
-    lowest, end = _frames_of(node_ids, offsets, start, count, total, nodes)
-    blocks = width // BLOCK
-    for item in range(tl.program_id(0), (end - lowest) * blocks, tl.num_programs(0)):
-        frame, first = lowest + item // blocks, item % blocks * BLOCK
-        last = tl.minimum(tl.load(offsets + (frame + 1) * nodes) - start, count)
-        x = tl.load(_tile(encoder, frame + tl.zeros([ROWS], tl.int32), width, first, BLOCK)).to(REAL)
-        tile = tl.zeros([ROWS, BLOCK], REAL)
-        for at in range(tl.maximum(tl.load(offsets + frame * nodes) - start, 0), last, ROWS):
-            row = at + tl.arange(0, ROWS)
-            node, live = tl.load(node_ids + row, row < last, frame * nodes), row[:, None] < last
-            position = node + (frame // max_frames - frame) * nodes
-            _, slope = _activation(x + tl.load(_tile(predictor, position, width, first, BLOCK)).to(REAL), ACTIVATION)
-            if DROPS:
-                slope *= tl.where(_is_kept(seed, node, first, threshold, BLOCK), real(scale, REAL), 0.0)
-            pointers = _tile(gradient, row, width, first, BLOCK)
-            value = tl.where(live, tl.load(pointers, live, 0.0).to(REAL) * slope, 0.0)
-            tl.store(pointers, value, live)
-            tile += value
-        _add_to(sums + frame.to(tl.int64) * width + first, tile, BLOCK)
+    """A program sums BLOCK columns of one position, or of one frame, in order: no atomics, so the same bits.
+
+    If it adds to the sums, only the chunk's frames and their utterances' positions are visited.
+    """
+    lowest, end = batch * 0, batch * max_frames
+    if adds != 0:
+        held = tl.minimum(count, tl.load(listed) - start)
+        lowest = tl.load(node_ids + start, held > 0, 0) // nodes
+        end = (tl.load(node_ids + start + held - 1, held > 0, -1) + nodes) // nodes
+    first_position, blocks = lowest // max_frames * nodes, width // BLOCK
+    positions = tl.cdiv(end, max_frames) * nodes - first_position
+    for item in range(tl.program_id(0), (positions + end - lowest) * blocks, tl.num_programs(0)):
+        line, first = item // blocks, item % blocks * BLOCK
+        if line < positions:
+            position = first_position + line
+            own = position // nodes * max_frames
+            least, most = _frames_with(spans, position % nodes, own, own + max_frames, start, count)
+            _sum_line(
+                predictor, encoder, seed, gradient, spans, predictor_sums, position, least, most, first, adds, start,
+                count, max_frames, nodes, width, threshold, scale, False, ACTIVATION, DROPS, ROWS, BLOCK,
+            )  # fmt: skip
+        else:
+            frame = lowest + line - positions
+            span = spans + frame.to(tl.int64) * 3
+            _sum_line(
+                encoder, predictor, seed, gradient, spans, encoder_sums, frame, tl.load(span), tl.load(span + 1), first,
+                adds, start, count, max_frames, nodes, width, threshold, scale, True, ACTIVATION, DROPS, ROWS, BLOCK,
+            )  # fmt: skip
 
 
-@Kernel
-def position_sums_kernel(
-    node_ids: tl.tensor, gradient: tl.tensor, offsets: tl.tensor, sums: tl.tensor, start: tl.int32, total: tl.int32,
-    count: tl.int32, max_frames: tl.int32, nodes: tl.int32, width: tl.int32, ROWS: tl.constexpr, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
-    """One program sums BLOCK columns of a position's rows, frame by frame: no atomics, so the same bits."""
-    lowest, end = _frames_of(node_ids, offsets, start, count, total, nodes)
-    blocks, first_position = width // BLOCK, lowest // max_frames * nodes
-    for item in range(
-        tl.program_id(0), (tl.cdiv(end, max_frames) * nodes - first_position) * blocks, tl.num_programs(0)
-    ):
-        position, first = first_position + item // blocks, item % blocks * BLOCK
-        own = position // nodes * max_frames
-        tile, last = tl.zeros([ROWS, BLOCK], sums.dtype.element_ty), tl.minimum(end, own + max_frames)
-        for at in range(tl.maximum(lowest, own), last, ROWS):
-            frame = at + tl.arange(0, ROWS)
-            offset = offsets + frame * nodes + position % nodes
-            row = tl.load(offset, frame < last, 0) - start
-            live = (tl.load(offset + 1, frame < last, 0) - start > row) & (row >= 0) & (row < count)
-            tile += tl.load(_tile(gradient, row, width, first, BLOCK), live[:, None], 0.0).to(tile.dtype)
-        _add_to(sums + position.to(tl.int64) * width + first, tile, BLOCK)
+def _sizes(joiner: Joiner, chunk: Chunk, config: JoinerConfig, elements: int, columns: int) -> tuple[Any, ...]:
+    """What both kernels' arguments end with."""
+    (count, width), max_frames, nodes = chunk.hidden.shape, joiner.encoder.shape[1], joiner.predictor.shape[1]
+    block = min(width & -width, columns)
+    constants = config.activation, config.dropout > 0, elements // block, block
+    return chunk.start, count, max_frames, nodes, width, *config.dropout_terms, *constants
 
 
-def _sizes(encoder: Tensor, predictor: Tensor, node_ids: Tensor) -> tuple[int, int, int, int]:
-    return len(node_ids), encoder.shape[1], predictor.shape[1], predictor.shape[2]
-
-
-def _block(width: int, most: int) -> int:
-    return min(width & -width, most)
-
-
-def hidden_rows(
-    encoder: Tensor, predictor: Tensor, node_ids: Tensor, seed: Tensor, config: JoinerConfig, hidden: Tensor
-) -> None:
-    """Fill a row of `hidden` for each of `node_ids`, with zeros for −1."""
-    block = _block(hidden.shape[1], 256)
+def hidden_rows(joiner: Joiner, chunk: Chunk, seed: Tensor, config: JoinerConfig, fills: bool) -> None:
+    """Write the chunk's hidden rows. With `fills`, those of no node are zeros; otherwise they hold anything."""
+    elements, columns, warps = HIDDEN_TILE
+    sizes = _sizes(joiner, chunk, config, elements, columns)
     hidden_kernel(
-        ceil_div(len(node_ids), 4096 // block), 4, encoder, predictor, node_ids, seed, hidden,
-        *_sizes(encoder, predictor, node_ids), *config.dropout_terms, config.activation, config.dropout > 0,
-        4096 // block, block,
+        ceil_div(sizes[1], sizes[-2]), warps, joiner.encoder, joiner.predictor, chunk.nodes.node_ids, seed,
+        chunk.hidden, int(fills), *sizes,
     )  # fmt: skip
 
 
 def add_gradients(
-    encoder: Tensor, predictor: Tensor, node_ids: Tensor, seed: Tensor, config: JoinerConfig, gradient: Tensor,
-    offsets: Tensor, start: int, encoder_sums: Tensor, predictor_sums: Tensor,
+    joiner: Joiner, chunk: Chunk, seed: Tensor, config: JoinerConfig, encoder_sums: Tensor, predictor_sums: Tensor,
+    adds: bool,
 ) -> None:  # fmt: skip
-    """Add the hidden rows' gradient, which this destroys, to the sums.
-
-    The chunk begins at row `start` of a rising list, and `offsets` says how many of that list lie before each node.
-    """
-    sizes, total, block = _sizes(encoder, predictor, node_ids), len(offsets) - 1, _block(gradient.shape[1], 128)
-    programs = min(SUMMING_PROGRAMS, len(node_ids))
-    frame_sums_kernel(
-        programs, 2, encoder, predictor, node_ids, seed, gradient, offsets, encoder_sums, start, total,
-        *sizes, *config.dropout_terms, config.activation, config.dropout > 0, 1024 // block, block,
+    """Sum the gradient that has replaced the chunk's hidden rows. Unless it `adds`, it overwrites the sums."""
+    (elements, columns, warps), (batch, max_frames, width) = SUMS_TILE, joiner.encoder.shape
+    sizes, (node_ids, count, spans) = _sizes(joiner, chunk, config, elements, columns), chunk.nodes
+    items = batch * (max_frames + joiner.predictor.shape[1]) * (width // sizes[-1])
+    sums_kernel(
+        min(items, SUMMING_PROGRAMS), warps, joiner.encoder, joiner.predictor, node_ids, seed, chunk.hidden,
+        count, spans, encoder_sums, predictor_sums, batch, int(adds), *sizes,
     )  # fmt: skip
-    position_sums_kernel(
-        programs, 4, node_ids, gradient, offsets, predictor_sums, start, total, *sizes, 4096 // block, block
-    )

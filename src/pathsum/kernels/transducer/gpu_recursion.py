@@ -27,6 +27,12 @@ def offset_of(t: tl.tensor, u: tl.tensor, max_frames: tl.tensor, PLANES: tl.cons
 
 
 @triton.jit
+def arcs_of(arcs: tl.tensor, b: tl.tensor, max_frames: tl.tensor, nodes: tl.tensor, STEPS: tl.constexpr) -> tl.tensor:
+    """Where the arcs of utterance `b`, an int64, begin."""
+    return arcs + b * tl.cdiv(nodes, SKEW) * (max_frames + SKEW) * (STEPS * SKEW)
+
+
+@triton.jit
 def _load_arcs(
     starts: tl.tensor, t: tl.tensor, exists: tl.tensor, frames: tl.tensor, backward: tl.tensor,
     SLOTS: tl.constexpr, LABELS: tl.constexpr, STEPS: tl.constexpr,

@@ -60,6 +60,9 @@ class TransducerConfig(NamedTuple):
     dropout: float = 0.0
     skip_negligible: bool = False
     may_sync: bool = False
+    lm_only_scale: float = 0.0
+    """For the simple loss, as is the next."""
+    am_only_scale: float = 0.0
 
     @property
     def steps(self) -> tuple[Step, ...]:
@@ -96,15 +99,7 @@ class TransducerState(NamedTuple):
 
     def clear_arcs(self) -> None:
         """Before only some nodes get their weights: the others have no arcs."""
-        self.norms.zero_()
         self.arcs.fill_(NO_ARC)
-
-    def arcs_by_node(self) -> Tensor:
-        """B×T×(U+1)×steps."""
-        (batch, cells, height, steps, _), (_, frames, nodes, _) = self.arcs.shape, self.norms.shape
-        row = steps * SKEW
-        shape, strides = (batch, frames, cells, SKEW, steps), (cells * height * row, row, height * row, row + 1, SKEW)
-        return self.arcs.as_strided(shape, strides).flatten(2, 3)[:, :, :nodes]
 
     def live_nodes(self) -> Tensor:
         """B×T×(U+1): which are not padding."""

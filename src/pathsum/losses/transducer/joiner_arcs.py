@@ -1,8 +1,11 @@
-"""Arc weights from a joiner, a chunk of nodes at a time: hidden rows, torch's product, and the loss's kernels."""
+"""Arc weights from a joiner, and its gradients, a chunk of nodes at a time.
 
-import math
+On a GPU in half precision, a kernel takes the product and uses each logit where it is made. Otherwise torch takes it,
+and the full loss's kernels read a chunk's logits.
+"""
+
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,11 +14,13 @@ from pathsum import kernels
 from pathsum._core import dispatch
 from pathsum._core.targets import TargetBatch
 from pathsum.kernels.common.layout import working_dtype
-from pathsum.kernels.joiner.layout import HIDDEN_MULTIPLE, JoinerConfig
+from pathsum.kernels.joiner.layout import COLUMN_MULTIPLE, HIDDEN_MULTIPLE, TILE, Chunk, Joiner, JoinerConfig, NodeList
 from pathsum.kernels.transducer.layout import TransducerConfig, TransducerState, as_node_rows
 from pathsum.losses.autograd import Tensors
 
-CHUNK_BYTES = {"cuda": 128 << 20, "cpu": 8 << 20}
+CHUNK_BYTES = {"cuda": (168 << 20, 1 << 30), "cpu": (8 << 20, 8 << 20)}
+"""The least and the most. Between them a chunk grows with the layer, because each one adds to the layer's gradient."""
+BYTES_PER_WEIGHT = 64
 MIN_ROWS = 256
 _ONES = 8
 """The bias's gradient is a product with so many rows of ones: torch's sum down columns takes a chunk's memory again."""
@@ -26,145 +31,151 @@ class _Constants(NamedTuple):
     seed: Tensor
     """What dropout's hash starts from."""
     in_ranges: Tensor | None = None
-    """B×T×(U+1): the nodes that a pruned loss keeps."""
-
-    def kept_nodes(self, state: TransducerState) -> Tensor:
-        return state.live_nodes() if self.in_ranges is None else state.live_nodes() & self.in_ranges
+    """B×T×R: the ids of the nodes that a pruned loss keeps, or −1."""
 
 
-class _Joiner(NamedTuple):
-    encoder: Tensor
-    predictor: Tensor
-    weight: Tensor
-    bias: Tensor | None = None
-
-    def padded(self) -> "_Joiner":
-        """With sizes that suit vectors and tensor cores. A CPU has no use for half precision."""
-        dtype = self.weight.dtype if self.weight.is_cuda else working_dtype(self.weight)
-        columns, width = (-size % HIDDEN_MULTIPLE for size in self.weight.shape)
-
-        def pad(tensor: Tensor, *amounts: int) -> Tensor:
-            tensor = (torch.nn.functional.pad(tensor, amounts) if any(amounts) else tensor).to(dtype).contiguous()
-            return tensor.clone() if tensor.data_ptr() % 16 else tensor
-
-        bias = None if self.bias is None else pad(self.bias, 0, columns)
-        inputs = pad(self.encoder, 0, width), pad(self.predictor, 0, width)
-        return _Joiner(*inputs, pad(self.weight, 0, width, 0, columns), bias)
+def _is_fused(weight: Tensor) -> bool:
+    return weight.element_size() == 2 and kernels.backend(weight.device) == "gpu"
 
 
-def _node_ids(chosen: Tensor, may_sync: bool, count: int | None = None) -> tuple[Tensor, Tensor]:
-    """The chosen nodes; then how many of them lie before each node, and last how many there are.
+def _padded(inputs: Tensors, for_torch: bool) -> Joiner:
+    """With sizes that suit vectors and, if torch takes a product, tensor cores. A CPU has no use for half precision."""
+    encoder, predictor, weight, bias = Joiner(*inputs)
+    (columns, width), is_fused = weight.shape, _is_fused(weight)
+    columns = -columns % HIDDEN_MULTIPLE if for_torch and (columns % COLUMN_MULTIPLE or not is_fused) else 0
+    dtype, width = weight.dtype if is_fused else working_dtype(weight), -width % HIDDEN_MULTIPLE
 
-    Where the host may not learn their number, the list is as long as the lattice, and ends in −1s.
+    def pad(tensor: Tensor, *amounts: int) -> Tensor:
+        tensor = torch.nn.functional.pad(tensor, amounts) if any(amounts) else tensor
+        tensor = (tensor if tensor.dtype == dtype else tensor.to(dtype)).contiguous()
+        return tensor.clone() if tensor.data_ptr() % 16 else tensor
+
+    bias = None if bias is None else pad(bias, 0, 0 if is_fused else columns)
+    return Joiner(pad(encoder, 0, width), pad(predictor, 0, width), pad(weight, 0, width, 0, columns), bias)
+
+
+def _new_hidden(weight: Tensor, nodes: NodeList, others: int) -> Tensor:
+    """A chunk's hidden rows, if each of its nodes takes `others` more elements of their type."""
+    (least, most), width = CHUNK_BYTES["cuda" if weight.is_cuda else "cpu"], weight.shape[1]
+    rows = min(max(BYTES_PER_WEIGHT * weight.numel(), least), most) // ((width + others) * weight.element_size())
+    return weight.new_empty((min(max(rows // MIN_ROWS, 1) * MIN_ROWS, nodes.node_ids.shape[0]), width))
+
+
+def _chunks(nodes: NodeList, hidden: Tensor, may_wait: bool) -> Iterator[Chunk]:
+    """Every chunk reuses `hidden`.
+
+    The host learns where the list's −1s begin while the GPU works on the first chunk. If it may not wait for that, it
+    goes through the whole list.
     """
-    offsets = torch.zeros(chosen.numel() + 1, dtype=torch.int32, device=chosen.device)
-    torch.cumsum(chosen.reshape(-1), 0, dtype=torch.int32, out=offsets[1:])
-    count = (int(offsets[-1]) if may_sync else chosen.numel()) if count is None else count
-    rows = torch.arange(count, dtype=torch.int32, device=chosen.device)
-    node_ids = torch.searchsorted(offsets[1:], rows, right=True, out_int32=True)
-    return node_ids if may_sync else node_ids.masked_fill_(rows >= offsets[-1], -1), offsets
+    rows, end, count, copied = hidden.shape[0], nodes.node_ids.shape[0], nodes.size, None
+    if end == 0:
+        return
+    if not may_wait or end == rows or dispatch.is_capturing(hidden.device):
+        count = None
+    elif count is not None and count.is_cuda:
+        count, copied = count.to("cpu", non_blocking=True), torch.cuda.current_stream(hidden.device).record_event()
+    yield Chunk(nodes, 0, hidden)
+    if copied is not None:
+        copied.synchronize()
+    end = end if count is None else int(count)
+    for start in range(rows, end, rows):
+        yield Chunk(nodes, start, hidden if start + rows <= end else hidden[: end - start])
 
 
-def _may_sync(like: Tensor, config: TransducerConfig) -> bool:
-    return not like.is_cuda or (config.may_sync and not dispatch.is_capturing(like.device))
-
-
-class _Chunk(NamedTuple):
-    start: int
-    node_ids: Tensor
-    hidden: Tensor
-    logits: Tensor
-    gradient: Tensor
-    """Where the logits' gradient goes: over them, if they are of the weights' type."""
-
-
-def _chunks(joiner: _Joiner, hidden_layer: JoinerConfig, seed: Tensor, all_ids: Tensor) -> Iterator[_Chunk]:
-    """The next chunk reuses the memory.
-
-    Rounding logits to bfloat16's 8 bits would be the largest error of all, so they stay in float32.
-    """
-    (columns, width), backend = joiner.weight.shape, kernels.load("joiner", all_ids.device)
-    is_bfloat16 = joiner.weight.dtype == torch.bfloat16
-    most = CHUNK_BYTES[all_ids.device.type] // (
-        ((1 + 2 * is_bfloat16) * columns + width) * joiner.weight.element_size()
-    )
-    size = max(most // MIN_ROWS, 1) * MIN_ROWS
-    rows = min(size, len(all_ids))
-    all_hidden = joiner.weight.new_empty(rows, width)
-    all_logits = joiner.weight.new_empty(rows, columns, dtype=torch.float32 if is_bfloat16 else None)
-    all_gradients = joiner.weight.new_zeros(rows, columns) if is_bfloat16 else all_logits
-    for start in range(0, len(all_ids), size):
-        node_ids = all_ids[start : start + size]
-        hidden, logits = all_hidden[: len(node_ids)], all_logits[: len(node_ids)]
-        backend.hidden_rows(joiner.encoder, joiner.predictor, node_ids, seed, hidden_layer, hidden)
-        if is_bfloat16:
-            torch.mm(hidden, joiner.weight.T, out_dtype=logits.dtype, out=logits)
-            if joiner.bias is not None:
-                logits += joiner.bias.float()
-        elif joiner.bias is None:
-            torch.mm(hidden, joiner.weight.T, out=logits)
-        else:
-            torch.addmm(joiner.bias, hidden, joiner.weight.T, out=logits)
-        yield _Chunk(start, node_ids, hidden, logits, all_gradients[: len(node_ids)])
+def _store_logits(joiner: Joiner, hidden: Tensor, logits: Tensor, config: TransducerConfig) -> Tensor:
+    """Fill `logits`, and return them as the full loss's kernels take them."""
+    if joiner.bias is None:
+        torch.mm(hidden, joiner.weight.T, out=logits)
+    else:
+        torch.addmm(joiner.bias, hidden, joiner.weight.T, out=logits)
+    return as_node_rows(logits[:, : config.vocabulary + len(config.durations)])
 
 
 def arc_logprobs(
     inputs: Tensors, constants: Tensors, batch: TargetBatch, state: TransducerState, config: TransducerConfig
 ) -> None:
-    joiner, given = _Joiner(*inputs), _Constants(*constants)
-    backend, columns = kernels.load("transducer", joiner.weight.device), len(joiner.weight)
-    state.clear_arcs()
-    chosen, count = given.kept_nodes(state), None
-    if may_sync := _may_sync(chosen, config):
-        # One sync gives both the number of nodes and whether any utterance is bad.
-        if math.isnan(total := (chosen.count_nonzero() + 0 * state.scales.double().sum()).item()):
-            batch.raise_if_invalid(state.scales)
-        count = None if math.isnan(total) else int(total)
-    joiner, hidden_layer = joiner.padded(), JoinerConfig(config.activation, config.dropout)
-    for chunk in _chunks(joiner, hidden_layer, given.seed, _node_ids(chosen, may_sync, count)[0]):
-        backend.arc_logprobs(as_node_rows(chunk.logits[:, :columns]), given.targets, state, config, chunk.node_ids)
-
-
-def _needed_nodes(needed: Tensor, state: TransducerState, skip: bool) -> Tensor:
-    """With `skip`, those left out of an utterance have no more occupancy together than one rounding of 1."""
-    scales = state.scales[:, None, None]
-    if skip:
-        least = torch.finfo(scales.dtype).eps / 2 / (state.sizes[:, None, :1] * (state.sizes[:, None, 1:] + 1))
-        needed &= (state.arcs_by_node().sum(3) > least) | scales.isnan()
-    return needed & (scales != 0)
-
-
-def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
-    if left.dtype == total.dtype:
-        total.addmm_(left, right)
+    (targets, seed, in_ranges), device, is_fused = _Constants(*constants), inputs[0].device, _is_fused(inputs[2])
+    backend, hidden_layer = kernels.load("joiner", device), JoinerConfig(config.activation, config.dropout)
+    if in_ranges is None:
+        nodes = backend.live_nodes(state)
     else:
-        total += torch.mm(left, right, out_dtype=total.dtype)
+        state.clear_arcs()
+        nodes = backend.nodes_among(in_ranges)
+    joiner = _padded(inputs, for_torch=not is_fused)
+    columns = joiner.weight.shape[0]
+    if is_fused:  # It keeps a float32 for each tile. Its kernels pass over −1s at no cost, and so need no count.
+        for chunk in _chunks(nodes, _new_hidden(joiner.weight, nodes, 2 * columns // TILE), may_wait=False):
+            backend.hidden_rows(joiner, chunk, seed, hidden_layer, fills=False)
+            backend.arc_logprobs(joiner, chunk, targets, state, config)
+        return
+    hidden = _new_hidden(joiner.weight, nodes, columns)
+    buffer = hidden.new_empty((len(hidden), columns))
+    for chunk in _chunks(nodes, hidden, config.may_sync):
+        backend.hidden_rows(joiner, chunk, seed, hidden_layer, fills=True)
+        logits = _store_logits(joiner, chunk.hidden, buffer[: len(chunk.hidden)], config)
+        kernels.load("transducer", device).arc_logprobs(logits, targets, state, config, chunk.node_ids)
+
+
+def _add_product(total: Tensor | None, left: Tensor, right: Tensor, dtype: torch.dtype) -> Tensor:
+    """An `out` keeps autocast away."""
+    widened: dict[str, Any] = {} if left.dtype == dtype else {"out_dtype": dtype}
+    if total is None:
+        return torch.mm(left, right, **widened, out=left.new_empty((left.shape[0], right.shape[1]), dtype=dtype))
+    return torch.addmm(total, left, right, **widened, out=total)
+
+
+def _summed_gradients(
+    joiner: Joiner, nodes: NodeList, given: _Constants, state: TransducerState, grad_losses: Tensor,
+    config: TransducerConfig,
+) -> list[Tensor]:  # fmt: skip
+    """Of a padded joiner, over a list that is not empty. A list of one chunk needs no running sums."""
+    device, columns, is_fused = joiner.weight.device, joiner.weight.shape[0], _is_fused(joiner.weight)
+    backend, hidden_layer = kernels.load("joiner", device), JoinerConfig(config.activation, config.dropout)
+    hidden = _new_hidden(joiner.weight, nodes, columns)
+    rows, real = hidden.shape[0], state.scales.dtype
+    gradient, adds, sides = hidden.new_empty((rows, columns)), rows < nodes.node_ids.shape[0], joiner[:2]
+    encoder, predictor = (state.scales.new_zeros(each.shape) if adds else torch.empty_like(each) for each in sides)
+    # torch may cut a long sum into parts, and round each of them to the result's type.
+    weight, weight_dtype, bias = None, real if adds or rows > columns else hidden.dtype, None
+    for chunk in _chunks(nodes, hidden, config.may_sync):
+        gradient = gradient if chunk.hidden is hidden else gradient[: chunk.hidden.shape[0]]
+        backend.hidden_rows(joiner, chunk, given.seed, hidden_layer, fills=True)
+        if is_fused:
+            bias = backend.logit_gradient(joiner, chunk, grad_losses, given.targets, state, config, gradient, bias)
+        else:
+            logits, loss_backend = (
+                _store_logits(joiner, chunk.hidden, gradient, config),
+                kernels.load("transducer", device),
+            )
+            loss_backend.gradient(logits, logits, grad_losses, given.targets, state, config, chunk.node_ids)
+            if joiner.bias is not None:
+                bias = _add_product(bias, gradient.new_ones((len(gradient), _ONES)).T, gradient, real)
+        weight = _add_product(weight, gradient.T, chunk.hidden, weight_dtype)
+        torch.mm(gradient, joiner.weight, out=chunk.hidden)
+        backend.add_gradients(joiner, chunk, given.seed, hidden_layer, encoder, predictor, adds)
+    assert weight is not None
+    if joiner.bias is None or bias is None:
+        return [encoder, predictor, weight]
+    return [encoder, predictor, weight, bias.sum(0) if is_fused else bias[0]]
 
 
 def gradients(
     inputs: Tensors, constants: Tensors, state: TransducerState, grad_losses: Tensor, config: TransducerConfig
 ) -> list[Tensor]:
-    """Each is summed in at least float32, and rounded once."""
-    unpadded, given = _Joiner(*inputs), _Constants(*constants)
-    joiner, (columns, width), device = unpadded.padded(), unpadded.weight.shape, unpadded.weight.device
-    backend, joiner_backend = kernels.load("transducer", device), kernels.load("joiner", device)
-    hidden_layer = JoinerConfig(config.activation, config.dropout)
-    needed = _needed_nodes(given.kept_nodes(state), state, config.skip_negligible)
-    all_ids, offsets = _node_ids(needed, _may_sync(needed, config))
-    shapes = (joiner.encoder.shape, joiner.predictor.shape, joiner.weight.shape, (_ONES, len(joiner.weight)))
-    encoder, predictor, weight, bias = (state.scales.new_zeros(shape) for shape in shapes)
-    with torch.autocast(device.type, enabled=False):
-        for start, node_ids, hidden, logits, gradient in _chunks(joiner, hidden_layer, given.seed, all_ids):
-            rows = as_node_rows(logits[:, :columns])
-            result = rows if gradient.dtype == logits.dtype else as_node_rows(gradient[:, :columns])
-            backend.gradient(rows, result, grad_losses, given.targets, state, config, node_ids)
-            _add_product(weight, gradient.T, hidden)
-            if joiner.bias is not None:
-                _add_product(bias, gradient.new_ones(len(node_ids), _ONES).T, gradient)
-            torch.mm(gradient, joiner.weight, out=hidden)
-            joiner_backend.add_gradients(
-                joiner.encoder, joiner.predictor, node_ids, given.seed, hidden_layer, hidden,
-                offsets, start, encoder, predictor,
-            )  # fmt: skip
-    sums = encoder[..., :width], predictor[..., :width], weight[:columns, :width], bias[0, :columns]
-    return [total.to(like.dtype).contiguous() for total, like in zip(sums, inputs, strict=False)]
+    """Each is summed in at least float32, and rounded once.
+
+    The nodes that are skipped in an utterance have no more occupancy together than one rounding of 1.
+    """
+    given, backend = _Constants(*constants), kernels.load("joiner", inputs[0].device)
+    width = config.nodes if given.in_ranges is None else min(given.in_ranges.shape[2], config.nodes)
+    nodes = backend.needed_nodes(state, width, torch.finfo(state.scales.dtype).eps / 2 * config.skip_negligible)
+    if nodes.node_ids.shape[0] == 0:
+        return [each.new_zeros(each.shape) for each in inputs]
+    sums = _summed_gradients(_padded(inputs, for_torch=True), nodes, given, state, grad_losses, config)
+    return [_unpadded(total, like) for total, like in zip(sums, inputs, strict=True)]
+
+
+def _unpadded(total: Tensor, like: Tensor) -> Tensor:
+    if total.shape != like.shape:
+        total = total[tuple(map(slice, like.shape))]
+    return (total if total.dtype == like.dtype else total.to(like.dtype)).contiguous()

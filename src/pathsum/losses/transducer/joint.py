@@ -103,10 +103,9 @@ def joint_rnnt_loss(
         may_sync=bool(validate),
     )  # fmt: skip
     batch = make_batch(inputs[0], targets, logit_lengths, target_lengths, config, validate)
-    seed = inputs[0].new_zeros(2, dtype=torch.int64)
+    seed = inputs[0].new_empty(2, dtype=torch.int64)  # Only dropout reads it.
     constants = [batch.targets, torch.randint_like(seed, 2**31) if joiner.dropout else seed]
     if ranges is not None:
-        ranges, positions = as_ranges(ranges, inputs[0]), torch.arange(config.nodes, device=seed.device)
-        batch = within_ranges(batch, ranges, config.zero_infinity)
-        constants.append((positions >= ranges[..., :1]) & (positions <= ranges[..., -1:]))
+        batch, node_ids = within_ranges(batch, as_ranges(ranges, inputs[0]), config)
+        constants.append(node_ids)
     return dispatch.to_input_device(transducer_loss(inputs, constants, batch, config)[0], encoder_out)

@@ -24,17 +24,17 @@ def prune(
     """
     check_pair(("encoder_out", "predictor_out"), encoder_out, predictor_out, None)
     ranges, (batch, nodes, size) = as_ranges(ranges, encoder_out), predictor_out.shape
-    positions = ranges.clamp(0, nodes - 1)
+    positions, checks_now = ranges.clamp(0, nodes - 1), dispatch.may_sync(encoder_out, validate)
     rows = positions + torch.arange(0, batch * nodes, nodes, device=ranges.device).view(batch, 1, 1)
     table = predictor_out.reshape(batch * nodes, size)
-    if not dispatch.may_sync(encoder_out, validate):
+    if not checks_now:
         rows = rows.masked_fill(positions != ranges, batch * nodes)
         table = torch.nn.functional.pad(table, (0, 0, 0, 1), value=torch.nan)
-    elif not torch.equal(positions, ranges):
-        b, t, r = (positions != ranges).nonzero()[0].tolist()
-        raise ValueError(f"ranges[{b}, {t}, {r}] is {ranges[b, t, r]}, but predictor_out has {nodes} positions")
     # An embedding's gradient has the same bits each time, and that of `gather` does not.
     gathered = torch.nn.functional.embedding(rows, table)
+    if checks_now and not torch.equal(positions, ranges):
+        b, t, r = (positions != ranges).nonzero()[0].tolist()
+        raise ValueError(f"ranges[{b}, {t}, {r}] is {ranges[b, t, r]}, but predictor_out has {nodes} positions")
     return encoder_out[:, :, None].expand(-1, -1, ranges.shape[2], -1), gathered
 
 
@@ -66,19 +66,14 @@ def pruned_rnnt_loss(
     tensor(6.4378)
     """
     checks.check_scores("logits", logits, (4,), "B×T×R×V")
-    scores, (size, frames, width, columns) = dispatch.to_backend(logits), logits.shape
+    scores, (size, _, width, columns) = dispatch.to_backend(logits), logits.shape
     targets = as_padded_targets(targets, size)
-    nodes, device = targets.shape[1] + 1, scores.device
     config = make_config(
-        nodes, columns, blank, reduction, softmax=fused_log_softmax, clamp=clamp, fastemit_lambda=fastemit_lambda,
-        delay_penalty=delay_penalty, zero_infinity=zero_infinity, needs_grad=needs_grad([scores]), source="pruned",
+        targets.shape[1] + 1, columns, blank, reduction, softmax=fused_log_softmax, clamp=clamp,
+        fastemit_lambda=fastemit_lambda, delay_penalty=delay_penalty, zero_infinity=zero_infinity,
+        needs_grad=needs_grad([scores]), source="pruned",
     )  # fmt: skip
-    batch, ranges = (
-        make_batch(scores, targets, logit_lengths, target_lengths, config, validate),
-        as_ranges(ranges, scores, width),
-    )
-    batch = within_ranges(batch, ranges, config.zero_infinity)
-    positions = ranges[..., :1].clamp(0, nodes) + torch.arange(width, device=device)
-    first_ids = torch.arange(0, size * frames * nodes, nodes, device=device).view(size, frames, 1)
-    node_ids = torch.where(positions < nodes, first_ids + positions, -1).int().flatten()
-    return dispatch.to_input_device(transducer_loss((scores,), (batch.targets, node_ids), batch, config)[0], logits)
+    batch = make_batch(scores, targets, logit_lengths, target_lengths, config, validate)
+    batch, node_ids = within_ranges(batch, as_ranges(ranges, scores, width), config)
+    loss, _ = transducer_loss((scores,), (batch.targets, node_ids.flatten()), batch, config)
+    return dispatch.to_input_device(loss, logits)

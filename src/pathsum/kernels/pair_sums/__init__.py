@@ -1,1 +1,0 @@
-"""The normaliser of the simple RNN-T loss."""

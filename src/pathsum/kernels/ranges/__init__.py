@@ -1,0 +1,1 @@
+"""The pruned recipe's ranges of positions: choosing them, and naming their nodes."""
