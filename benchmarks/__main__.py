@@ -29,6 +29,7 @@ JOBS = [
     "wfst",
     "streaming",
     "sweep",
+    "joiner_sweep",
 ]
 
 

@@ -87,7 +87,8 @@ def _caption(run):
 
 def table(run):
     """One job on one device."""
-    if own := {"startup": _startup_cells, "host": _host_cells, "sweep": _sweep_cells}.get(run["job"]):
+    kinds = {"startup": _startup_cells, "host": _host_cells, "sweep": _sweep_cells, "joiner_sweep": _sweep_cells}
+    if own := kinds.get(run["job"]):
         lines = list(map(own, run["rows"]))
     else:
         lines = [_cells(run, row, name) for row in run["rows"] for name in row["results"]]
