@@ -91,21 +91,13 @@ def _scan(self, inputs):
     return [self.to_tensor(np.moveaxis(array, 0, self.axis), each.dtype) for array, each in pairs]
 
 
-def _multiply_halves_into_float32():
-    """Beside the GPU's kernels go two products that torch has only for GPUs."""
-
-    def mm(left, right, out_dtype, *, out):
-        return torch.mm(left.to(out_dtype), right.to(out_dtype), out=out)
-
-    def addmm(total, left, right, out_dtype, *, out):
-        return torch.addmm(total, left.to(out_dtype), right.to(out_dtype), out=out)
-
-    torch.library.impl("aten::mm.dtype_out", "cpu", mm)
-    torch.library.impl("aten::addmm.dtype_out", "cpu", addmm)
+def _mm_into_float32(left, right, out_dtype, *, out):
+    """Beside the GPU's kernels goes a product that torch has only for GPUs."""
+    return torch.mm(left.to(out_dtype), right.to(out_dtype), out=out)
 
 
 def prepare():
-    _multiply_halves_into_float32()
+    torch.library.impl("aten::mm.dtype_out", "cpu", _mm_into_float32)
     _set_up_once_a_launch()
     _remember_types()
     _remember_shapes()

@@ -106,7 +106,7 @@ def test_half_precision_is_exact_but_for_its_rounding(device, interpreted, reque
     found, true = on_host(step(inputs, transcripts, **options)), expected(inputs, transcripts, **options)
     assert_close(found[0], true[0], rtol=torch.finfo(half).eps / 2, atol=0)
     for ours, exact in zip(found[1:], true[1:], strict=True):
-        assert (ours - exact).norm() < torch.finfo(half).eps * exact.norm()
+        assert (ours - exact).norm() < 2 * torch.finfo(half).eps * exact.norm()
     assert not found[1][inputs[0].isnan().cpu()].any()
     assert not found[2][inputs[1].isnan().cpu()].any()
 

@@ -5,7 +5,7 @@ and the full loss's kernels read a chunk's logits.
 """
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -117,11 +117,14 @@ def arc_logprobs(
 
 
 def _add_product(total: Tensor | None, left: Tensor, right: Tensor, dtype: torch.dtype) -> Tensor:
-    """An `out` keeps autocast away."""
-    widened: dict[str, Any] = {} if left.dtype == dtype else {"out_dtype": dtype}
-    if total is None:
-        return torch.mm(left, right, **widened, out=left.new_empty((left.shape[0], right.shape[1]), dtype=dtype))
-    return torch.addmm(total, left, right, **widened, out=total)
+    """An `out` keeps autocast away. In torch 2.9, `addmm` cannot add a product of halves to float32."""
+    if total is not None and left.dtype == dtype:
+        return total.addmm_(left, right)
+    product = left.new_empty((left.shape[0], right.shape[1]), dtype=dtype)
+    if left.dtype == dtype:
+        return torch.mm(left, right, out=product)
+    torch.mm(left, right, out_dtype=dtype, out=product)
+    return product if total is None else total.add_(product)
 
 
 def _summed_gradients(
