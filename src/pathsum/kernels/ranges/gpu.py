@@ -38,8 +38,11 @@ def ranges_kernel(
     occupancy: tl.tensor, input_lengths: tl.tensor, target_lengths: tl.tensor, ranges: tl.tensor, needs: tl.tensor,
     max_frames: tl.int32, nodes: tl.int32, width: tl.int32,
 ) -> None:  # fmt: skip
-    """It goes from the last frame to the first, so that no start is above a later one or out of its reach."""
-    b = tl.program_id(0).to(tl.int64)
+    """It goes from the last frame to the first, so that no start is above a later one or out of its reach.
+
+    A frame's slack is how far its start lies below the highest that the frames before it can reach.
+    """
+    b, lane = tl.program_id(0).to(tl.int64), tl.arange(0, FRAMES)
     frames, labels = tl.load(input_lengths + b).to(tl.int64), tl.load(target_lengths + b).to(tl.int64)
     is_valid = (frames >= 0) & (frames <= max_frames) & (labels >= 0) & (labels < nodes)
     need = tl.where(
@@ -49,7 +52,7 @@ def ranges_kernel(
     last = tl.minimum(tl.maximum(labels - width + 1, 0), nodes - width).to(tl.int32)
     ceiling, slack = last, (width - 1).to(tl.int64) * max_frames
     for done in range(0, max_frames, FRAMES):
-        t = max_frames - 1 - done - tl.arange(0, FRAMES)
+        t = max_frames - 1 - done - lane
         is_free = (t >= 0) & (t < frames - 1)
         starts = _best_starts(occupancy + (b * max_frames + t) * nodes * 2, is_free, last, width)
         starts = tl.minimum(tl.associative_scan(tl.where(is_free, starts, last), 0, _lower), ceiling)
@@ -65,6 +68,7 @@ def nodes_kernel(
     ranges: tl.tensor, input_lengths: tl.tensor, target_lengths: tl.tensor, node_ids: tl.tensor, checked: tl.tensor,
     max_frames: tl.int32, nodes: tl.int32, width: tl.int32, must_fit: tl.int32,
 ) -> None:  # fmt: skip
+    """It names the nodes from each frame's first position alone, so they are distinct even if the ranges are bad."""
     b = tl.program_id(0).to(tl.int64)
     frames, labels = tl.load(input_lengths + b).to(tl.int64), tl.load(target_lengths + b).to(tl.int64)
     size = max_frames.to(tl.int64) * width
