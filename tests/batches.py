@@ -18,6 +18,11 @@ class Batch(NamedTuple):
     def to(self, device):
         return Batch(*(part.to(device) for part in self[:4]), self.blank)
 
+    def concatenated(self):
+        """With its targets in one axis."""
+        live = torch.arange(self.targets.shape[1], device=self.labels.device) < self.labels[:, None]
+        return self._replace(targets=self.targets[live])
+
     def utterances(self):
         """Each one's float64 scores and target, without padding."""
         scores, targets = self.scores.detach().cpu().double().numpy(), self.targets.cpu().numpy()

@@ -8,6 +8,8 @@ import pytest
 import torch
 from torch._inductor import config
 
+from pathsum._core.alarm import Alarm
+
 
 def compiled(function, device, builds=True):
     """On the CPU, Inductor is slow and needs a C++ compiler. Without one, or `builds`, both passes are only traced."""
@@ -47,10 +49,12 @@ def launches_and_waits():
     """Collects each kernel's name as it is queued, and "wait" for an event. Any other wait for the GPU is an error."""
     from pathsum.kernels.common.gpu.launch import Kernel
 
-    steps, launch, wait = [], Kernel.__call__, torch.cuda.Event.synchronize
+    steps, launch = [], Kernel.__call__
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Kernel, "__call__", lambda self, *call: steps.append(self.jit.__name__) or launch(self, *call))
-        patch.setattr(torch.cuda.Event, "synchronize", lambda self: steps.append("wait") or wait(self))
+        for owner, name in (torch.cuda.Event, "synchronize"), (Alarm, "has_rung"):
+            wait = getattr(owner, name)
+            patch.setattr(owner, name, lambda self, wait=wait: steps.append("wait") or wait(self))
         with host_syncs() as syncs:
             yield steps
     assert not syncs

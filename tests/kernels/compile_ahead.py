@@ -42,9 +42,10 @@ def loss_calls():
         (torch.bfloat16, 5001, 1500, True),
         (torch.float64, 500, 20, False),
     ]:
-        scores = torch.zeros(1, 16, vocabulary, dtype=dtype, requires_grad=True)
+        scores = torch.zeros(1, labels + 1, vocabulary, dtype=dtype, requires_grad=True)
         call = (scores, torch.ones(1, labels, dtype=torch.long), [16], [labels])
         pathsum.ctc_loss(*call, from_logits=from_logits, batch_first=True, validate=False).backward()
+        pathsum.ctc_loss(scores, call[1][0], *call[2:], from_logits=from_logits, batch_first=True, validate=False)
         pathsum.forced_align(*call, validate=False)
         pathsum.logsumexp(scores, -1 if from_logits else 1).sum().backward()
         logits = torch.zeros(1, 1, labels + 1, vocabulary, dtype=dtype, requires_grad=True)

@@ -35,8 +35,8 @@ def expected(batch, from_logits):
     return torch.tensor(losses, dtype=torch.float64), torch.tensor(gradient)
 
 
-def check(batch, device, from_logits=True):
-    losses, gradient = run(batch.to(device), from_logits=from_logits)
+def check(batch, device, from_logits=True, concatenated=False):
+    losses, gradient = run((batch.concatenated() if concatenated else batch).to(device), from_logits=from_logits)
     true_losses, true_gradient = expected(batch, from_logits)
     tolerance = 1e-11 if batch.scores.dtype == torch.float64 else 1e-5
     assert_close(losses.double(), true_losses, rtol=tolerance / 5, atol=tolerance)
@@ -165,6 +165,27 @@ def test_halos_strips_and_windows_join_up(device, small_tiles, labels):
     check(batch_of([count * 3 // 2 for count in labels], labels, 6), device)
 
 
+def test_concatenated_targets_of_very_different_lengths(device, small_tiles):
+    """Among them an empty one, one of several strips, and one that is cut because it has more labels than frames."""
+    check(batch_of([3, 44, 40, 9], [0, 30, 60, 2], 6), device, concatenated=True)
+
+
+@pytest.mark.parametrize(("frames", "labels"), [([750, 600, 700], [200, 0, 500]), ([9] * 300, [1, 3, 0] * 100)])
+def test_concatenated_targets_at_full_size_with_lengths_on_either_device(native, frames, labels):
+    batch = batch_of(frames, labels, 32)
+    check(batch, native, concatenated=True)
+    joined = batch.concatenated().to(native)
+    assert_close(run(joined._replace(labels=batch.labels)), run(joined), rtol=1e-6, atol=1e-6)
+
+
+def test_concatenated_targets_take_only_the_room_that_they_fill(device, monkeypatch):
+    states, new_state = [], CtcConfig.new_state
+    monkeypatch.setattr(CtcConfig, "new_state", lambda *call: states.append(new_state(*call)) or states[-1])
+    batch = batch_of([9, 9, 9], [4, 1, 0], 4).to(device)
+    run(batch), run(batch.concatenated())
+    assert len(states[0]) - len(states[1]) == (3 * 4 - 5) * (9 + 2)
+
+
 def test_nan_in_an_early_strip_reaches_the_loss(device, small_tiles):
     """At the last frame it has no time to travel along the target."""
     batch = batch_of([55, 55], [50, 50], 4)._replace(targets=torch.tensor([[3] + [1, 2] * 24 + [1]] * 2))
@@ -226,9 +247,9 @@ def test_alpha_and_beta_give_the_same_total_at_every_frame(device, interpreted):
     """A frame's mass is its sum of alpha × beta, over the total that alpha ends with."""
     frames = 30 if interpreted else 2000
     batch = batch_of([frames] * 2, [frames // 4, 3], 9).to(device)
-    config = CtcConfig(*batch.scores.shape, frames // 4 + 1, 0, True, True, "sum", zero_infinity=False, needs_grad=True)
+    config = CtcConfig(*batch.scores.shape, frames // 4, 2 * (frames // 4 + 1), 0, True, True, "sum", False, True)
     _, (state,) = ctc_operator([batch.scores], [], TargetBatch(*batch[1:4]), config)
-    masses = state[3:].view(2, -1)[:, slice(*config.offsets()[1:3])]
+    masses = state[slice(*config.offsets()[2:4])].view(2, frames)
     assert_close(masses, masses.new_ones(2, frames), rtol=1e-5, atol=0)
 
 

@@ -73,14 +73,14 @@ def test_a_concatenated_target_far_longer_than_the_frames_has_no_path(device, va
 
 
 @pytest.mark.parametrize("mode", ["unvalidated", "compiled"])
-def test_concatenated_targets_whose_lengths_do_not_add_up_make_every_loss_nan(native, mode):
+def test_concatenated_targets_whose_lengths_do_not_add_up_make_every_loss_nan(device, mode):
     def losses(*call):
         return pathsum.ctc_loss(*call, reduction="none", zero_infinity=True, validate=mode == "compiled")
 
-    call = torch.zeros(5, 2, 4, device=native), torch.tensor([1, 2, 3, 1], device=native), [5, 5]
+    call = torch.zeros(5, 2, 4, device=device), torch.tensor([1, 2, 3, 1], device=device), [5, 5]
     with pytest.raises(ValueError, match="target_lengths add up to 3, but targets holds 4 labels"):
         pathsum.ctc_loss(*call, [1, 2])
-    function = compiled(losses, native, builds=False) if mode == "compiled" else losses
-    for lengths in ([1, 2], [2, 3], [-1, 4], [5, -1], [5, 0]):
-        assert function(*call, torch.tensor(lengths, device=native)).isnan().all()
-    assert function(*call, torch.tensor([1, 3], device=native)).isfinite().all()
+    function = compiled(losses, device, builds=False) if mode == "compiled" else losses
+    for lengths in ([1, 2], [2, 3], [-1, 4], [5, -1], [5, 0], [2**63 - 1] * 2):
+        assert function(*call, torch.tensor(lengths, device=device)).isnan().all()
+    assert function(*call, torch.tensor([1, 3], device=device)).isfinite().all()

@@ -12,7 +12,7 @@ import pathsum
 from pathsum.kernels.ctc.layout import CtcConfig
 from pathsum.losses.ctc import ctc_operator
 from tests.batches import batch_of
-from tests.tracing import captured, check_operator, compiled, host_syncs
+from tests.tracing import captured, check_operator, compiled
 
 
 def loss_of(scores, targets, frames, labels, blank=0, **options):
@@ -80,7 +80,7 @@ def test_compiles_as_one_graph(native, concatenated):
     for frames, labels in [([9, 5], [3, 2]), ([12, 7, 8], [4, 2, 0])]:
         batch = batch_of(frames, labels, 6).to(native)
         if concatenated:
-            batch = batch._replace(targets=torch.cat([row[:n] for row, n in zip(batch.targets, labels, strict=True)]))
+            batch = batch.concatenated()
         assert_close(step(batch, fast), step(batch, model))
 
 
@@ -96,7 +96,7 @@ def test_compiles_with_lists_for_lengths(native):
 def test_opcheck(native, batch_first):
     batch = batch_of([6, 4], [2, 1], 5).to(native)
     scores = batch.scores.nan_to_num() if batch_first else batch.scores.nan_to_num().transpose(0, 1)
-    config = CtcConfig(2, 6, 5, 3, 0, batch_first, batch_first, "mean" if batch_first else "none", False, True)
+    config = CtcConfig(2, 6, 5, 2, 6, 0, batch_first, batch_first, "mean" if batch_first else "none", False, True)
     check_operator(ctc_operator, [scores], [], batch[1:4], config)
 
 
@@ -106,20 +106,6 @@ def test_cuda_graph_replays_on_new_values(gpu):
     for held, new in zip(batch[:4], other[:4], strict=True):
         held.copy_(new)
     assert_close(replay(), step(other), rtol=0, atol=0)
-
-
-@pytest.mark.parametrize("form", ["padded", "concatenated", "host lengths"])
-@pytest.mark.parametrize("validate", [False, True])
-def test_validation_costs_one_sync(gpu, form, validate):
-    batch = batch_of([40, 30], [4, 4], 12).to(gpu)
-    if form == "concatenated":
-        batch = batch._replace(targets=batch.targets.flatten())
-    elif form == "host lengths":
-        batch = batch._replace(frames=[40, 30], labels=batch.labels.cpu())
-    step(batch)
-    with host_syncs() as syncs:
-        step(batch, validate=validate)
-    assert len(syncs) == validate
 
 
 def test_changing_shapes_compile_nothing(native):

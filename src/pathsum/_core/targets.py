@@ -9,18 +9,14 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from pathsum._core import checks, dispatch
 from pathsum._core.checks import IntsLike
-
-MAX_PAGEABLE_BYTES = 1 << 16
-"""Up to this size, the driver copies from ordinary memory without waiting for the GPU."""
 
 
 class TargetLimits(NamedTuple):
@@ -37,7 +33,7 @@ class TargetLimits(NamedTuple):
 
 
 class TargetBatch(NamedTuple):
-    """B×S targets and their lengths: contiguous int32 or int64, on the scores' device."""
+    """Targets and their lengths: contiguous int32 or int64, on the scores' device. Only CTC's may be concatenated."""
 
     targets: Tensor
     input_lengths: Tensor
@@ -50,7 +46,7 @@ class TargetBatch(NamedTuple):
     def tensors(self) -> tuple[Tensor, Tensor, Tensor]:
         return self.targets, self.input_lengths, self.target_lengths
 
-    def raise_if_invalid(self, scales: Tensor | NDArray[Any]) -> None:
+    def raise_if_invalid(self, scales: Tensor) -> None:
         """Name the bad value, if a kernel has marked an utterance's scale with NaN. This waits for all queued work."""
         if self.check is not None and (self.given_on_host or math.isnan(sum(scales.tolist()))):
             self.check()
@@ -75,13 +71,6 @@ def as_padded_targets(values: IntsLike, batch: int) -> Tensor:
     return targets
 
 
-def _upload(values: Tensor, device: torch.device) -> Tensor:
-    """Copy to a GPU without waiting for it. The caller may change `values` at once, so pinned ones are staged too."""
-    if values.nbytes > MAX_PAGEABLE_BYTES or values.is_pinned():
-        values = torch.empty(values.shape, dtype=values.dtype, device="cpu", pin_memory=True).copy_(values)
-    return values.to(device, non_blocking=True)
-
-
 def as_indices(name: str, values: Tensor, device: torch.device) -> Tensor:
     """Contiguous int32 or int64 on a device. A float that is not whole becomes −1, which is bad."""
     if values.dtype not in checks.INDICES:
@@ -91,8 +80,11 @@ def as_indices(name: str, values: Tensor, device: torch.device) -> Tensor:
     if values.device != device:
         if dispatch.is_capturing(device):
             raise ValueError(f"{name} must be a tensor on {device} while a CUDA graph is being captured")
-        uploads = device.type == "cuda" and values.is_cpu and not torch.compiler.is_compiling()
-        values = _upload(values, device) if uploads else values.to(device)
+        if device.type == "cuda" and values.is_cpu and not torch.compiler.is_compiling():
+            # Pageable memory is staged at once. Pinned memory is read later, when the caller may have changed it.
+            values = (values.clone() if values.is_pinned() else values).to(device, non_blocking=True)
+        else:
+            values = values.to(device)
     return values.contiguous()
 
 
@@ -108,47 +100,38 @@ def pack_targets(
     input_lengths = checks.as_lengths(limits.lengths_name, input_lengths, limits.batch)
     target_lengths = checks.as_lengths("target_lengths", target_lengths, limits.batch)
     device, validate = scores.device, dispatch.may_sync(scores, validate)
-    batch = TargetBatch(
+    return TargetBatch(
         as_indices("targets", targets, device),
         as_indices(limits.lengths_name, input_lengths, device),
         as_indices("target_lengths", target_lengths, device),
         partial(check_targets, targets, input_lengths, target_lengths, limits) if validate else None,
         scores.is_cuda and targets.is_cpu and input_lengths.is_cpu and target_lengths.is_cpu,
     )
-    if targets.dim() == 2:
-        return batch
-    longest, adds_up = targets.shape[0], validate
-    if validate:  # The longest target sizes the scratch, so here the one sync comes first.
-        longest = check_targets(targets, input_lengths, target_lengths, limits)
-    elif target_lengths.is_cpu and not dispatch.is_traced(scores):
-        lengths = target_lengths.tolist()
-        if adds_up := sum(lengths) == longest and all(length >= 0 and length % 1 == 0 for length in lengths):
-            longest = int(max(lengths, default=0))
-        else:
-            longest = 0
-    return _pad(batch, min(longest, limits.max_frames + 1), limits.max_frames, adds_up)
 
 
-def _pad(batch: TargetBatch, width: int, max_frames: int, adds_up: bool) -> TargetBatch:
-    """Concatenated CTC targets as B×width. A target of more than T labels has no path, however it is cut.
-
-    Lengths that do not add up leave every target's start unknown, and so make every utterance bad. `adds_up` says that
-    the host has ruled that out.
-    """
-    targets, lengths, total = batch.targets, batch.target_lengths, batch.targets.shape[0]
-    counts = lengths if adds_up else lengths.clamp(0, total)
-    ends = counts.cumsum(0)
-    offsets = (ends - counts)[:, None] + torch.arange(width, device=lengths.device)
-    padded = torch.cat([targets, targets.new_full((1,), -1)])[offsets.clamp(max=total)]
-    if not adds_up:
-        lengths = torch.where((counts == lengths).all() & (ends[-1:] == total), lengths, -1)
-    return TargetBatch(padded, batch.input_lengths, lengths.clamp(max=max_frames + 1))
+def _are_plainly_good(targets: Tensor, input_lengths: Tensor, target_lengths: Tensor, limits: TargetLimits) -> bool:
+    """A quick test, which passes only integers on the host."""
+    if not all(each.is_cpu and each.dtype in checks.INDICES for each in (targets, input_lengths, target_lengths)):
+        return False
+    tokens, frames, labels = targets.numpy(), [0, *input_lengths.tolist()], [0, *target_lengths.tolist()]
+    width = tokens.shape[-1]
+    room = width if limits.max_labels is None else min(width, limits.max_labels)
+    if min(frames + labels) < 0 or max(frames) > limits.max_frames or max(labels) > room:
+        return False
+    if tokens.ndim == 2:
+        tokens = tokens[np.arange(width) < target_lengths.numpy()[:, None]]
+    elif sum(labels) != width:
+        return False
+    is_blank = (tokens >= limits.blank - limits.big_blanks) & (tokens <= limits.blank)
+    return not (is_blank | (tokens < 0) | (tokens >= limits.vocabulary)).any()
 
 
 def check_targets(
     given: Tensor, input_lengths: Tensor, target_lengths: Tensor, limits: TargetLimits, *, must_fit: bool = False
-) -> int:
-    """Raise for the first bad value; return the longest target's length. `must_fit` is by CTC's rule."""
+) -> None:
+    """Raise for the first bad value. `must_fit` is by CTC's rule."""
+    if not must_fit and _are_plainly_good(given, input_lengths, target_lengths, limits):
+        return
     targets, frames, labels = checks.to_host(given, input_lengths, target_lengths)
     (_, max_frames, vocabulary, blank, big_blanks, max_labels, lengths_name), width = limits, targets.shape[-1]
     checks.check_lengths(lengths_name, frames, max_frames, f"the scores have {max_frames} frames")
@@ -177,4 +160,3 @@ def check_targets(
                 f"utterance {b} has {frames[b]:.0f} frames, but needs {labels[b] + repeats[b]:.0f}: one for each of "
                 f"its {labels[b]:.0f} labels, and one between each of {repeats[b]} pairs of equal neighbours"
             )
-    return int(labels.max(initial=0))

@@ -142,7 +142,7 @@ class LossOperator(abc.ABC, Generic[Config]):
     ) -> list[Tensor]:
         config = self._config(keywords)
         state = self.new_state(inputs, config)
-        return [state[-1].new_empty(target_batch[0].shape[:1] if config.reduction == "none" else ()), *state]
+        return [state[-1].new_empty(target_batch[1].shape if config.reduction == "none" else ()), *state]
 
     def _run_backward(
         self, inputs: Tensors, constants: Tensors, state: Tensors, grad_output: Tensor, **keywords: Any

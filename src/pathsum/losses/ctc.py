@@ -5,6 +5,7 @@ from torch import Tensor
 
 from pathsum import kernels
 from pathsum._core import checks, dispatch
+from pathsum._core.alarm import Alarm
 from pathsum._core.checks import IntsLike
 from pathsum._core.targets import TargetBatch, TargetLimits, pack_targets
 from pathsum.kernels.common.layout import gradient_like
@@ -21,11 +22,15 @@ class _CtcLoss(LossOperator[CtcConfig]):
     def forward(
         self, inputs: Tensors, constants: Tensors, batch: TargetBatch, state: Tensors, config: CtcConfig
     ) -> Tensor:
-        (scores,), (records,), (targets, input_lengths, target_lengths) = inputs, state, batch.tensors()
-        backend = kernels.load("ctc", scores.device)
-        workspace = backend.prepare(targets, input_lengths, target_lengths, records, config)
-        batch.raise_if_invalid(workspace.scales)  # Before the heavy kernels, which then overlap the host.
+        (scores,), (records,), (targets, input_lengths, target_lengths, check, given_on_host) = inputs, state, batch
+        backend = kernels.load("ctc", device := scores.device)
+        alarm = None if check is None or given_on_host else Alarm.of(device)
+        workspace = backend.prepare(targets, input_lengths, target_lengths, records, config, alarm and alarm.word)
+        if alarm:
+            alarm.mark()
         loss: Tensor = backend.forward(scores, records, workspace, config)
+        if check is not None and (alarm is None or alarm.has_rung()):
+            check()
         return loss
 
     def backward(
@@ -54,10 +59,17 @@ def _prepare_inputs(
     if len(shape := targets.shape) != 1 and (len(shape) != 2 or shape[0] != size):
         raise ValueError(f"targets must be {size}×S, or concatenated into one axis, but has shape {tuple(shape)}")
     blank = checks.blank_index(blank, vocabulary)
-    limits = TargetLimits(size, frames, vocabulary, blank)
+    limits, target_lengths = (
+        TargetLimits(size, frames, vocabulary, blank),
+        checks.as_tensor("target_lengths", target_lengths),
+    )
     batch = pack_targets(targets, input_lengths, target_lengths, limits, scores, validate)
+    longest = shape[-1]
+    if len(shape) == 1 and target_lengths.is_cpu and scores.is_cuda and not dispatch.is_traced(scores):
+        longest = max([0, *target_lengths.long().flatten().tolist()])  # A tighter bound, which costs no wait.
+    max_labels = min(longest, frames + 1)
     config = CtcConfig(
-        size, frames, vocabulary, batch.targets.shape[1] + 1, blank,
+        size, frames, vocabulary, max_labels, size + min(size * max_labels, targets.numel()), blank,
         bool(from_logits), bool(batch_first), reduction, bool(zero_infinity), needs_grad,
     )  # fmt: skip
     return scores, batch, config
@@ -88,7 +100,7 @@ def ctc_loss(
         zero_infinity: give 0 rather than +inf where there is no path. The gradient is zero either way.
         from_logits: apply a log-softmax over V, without storing it.
         batch_first: the scores are B×T×V.
-        validate: raise on a bad label or length, for one host sync. Otherwise that loss is NaN.
+        validate: raise on a bad label or length, which waits for the GPU if it holds them. Otherwise that loss is NaN.
 
     Returns:
         A scalar, or B losses for "none"; float32, or float64 for float64 scores.

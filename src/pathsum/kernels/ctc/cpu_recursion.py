@@ -1,4 +1,4 @@
-"""CTC's recursion and occupancies, on B×T×(S+1) weights.
+"""CTC's recursion and occupancies, on each utterance's T×(L+1) weights.
 
 Lane u holds two states, the blank before label u and that label. A frame's states are a row of
 cells, each CELL floats: a vector of blanks, then one of labels, both `scaled`.
@@ -91,21 +91,21 @@ def _total(alpha: Array, labels: int) -> tuple[float, float]:
 
 @kernel
 def recursion_kernel(
-    begin: int, end: int, all_weights: Array, base: int, columns: int, ints: Array, scales: Array,
-    records: Array, masses: int, losses: Array, needs_grad: bool, zero_infinity: bool,
+    begin: int, end: int, weights: Array, sizes: Array, scales: Array, tokens: Array,
+    masses: Array, losses: Array, needs_grad: bool, zero_infinity: bool,
 ) -> None:  # fmt: skip
     """Find the loss of a range of utterances and, with `needs_grad`, turn their weights into occupancies.
 
     Alpha is kept once a chunk of about √T frames and replayed beside beta, so the states stay in cache.
     """
     for b in range(begin, end):
-        frames, labels = ints[b, layout.FRAMES] + 0, ints[b, layout.LABELS] + 0  # Widened to int64.
-        weights, lanes = all_weights[b], (labels // WIDTH + 1) * WIDTH
+        frames, labels, first = sizes[b, layout.FRAMES], sizes[b, layout.LABELS], sizes[b, layout.FIRST_COLUMN]
+        base, columns, lanes = first * masses.shape[1], labels + 1, (labels // WIDTH + 1) * WIDTH
         chunk = max(int(math.sqrt(frames)), MIN_CHUNK)
         chunks = -(-frames // chunk)
         may_skip = np.empty(lanes, np.int32)
         for u in range(lanes):
-            may_skip[u] = u < labels and ints[b, layout.TOKENS + u + 1] != ints[b, layout.TOKENS + u]
+            may_skip[u] = u < labels and tokens[first + u + 1] != tokens[first + u]
         checkpoints = np.empty((chunks + 1 if needs_grad else 1, 4 * lanes), weights.dtype)
         history = np.empty((chunk + 1 if needs_grad else 1, 4 * lanes), weights.dtype)
         _start(checkpoints[0], 0, labels)
@@ -129,4 +129,4 @@ def recursion_kernel(
                 _advance(checkpoints[c], checkpoints[c], history[i], weights, at + i * columns, may_skip, labels)
             for i in range(count - 1, -1, -1):
                 mass = _retreat(beta, history[i], weights, at + i * columns, may_skip, labels, inverse_total)
-                records[b, masses + c * chunk + i] = mass
+                masses[b, c * chunk + i] = mass

@@ -15,11 +15,14 @@ from pathsum.kernels.ctc.gpu_recursion import (
     CHUNK,
     PARCEL,
     counter_of,
+    load_sizes,
     occupancy_kernel,
     padded,
     record_of,
     recursion_kernel,
+    scales_of,
     scratch_of,
+    sizes_of,
 )
 from pathsum.kernels.ctc.layout import CtcConfig
 from pathsum.kernels.packing.gpu import packed
@@ -30,36 +33,75 @@ def _token_of(row: tl.tensor, column: tl.tensor, labels: tl.tensor, blank: tl.te
     return tl.load(row + column - 1, (column > 0) & (column <= labels), blank).to(tl.int32)
 
 
+@triton.jit
+def _locate(
+    target_lengths: tl.tensor, b: tl.tensor, batch: tl.tensor, total: tl.tensor, max_labels: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Among `total` concatenated labels: where target b starts, the labels that it may have, and its first column.
+
+    Lengths that do not add up leave every start unknown. Then each target may have −1 labels, and so is bad.
+    """
+    starts, kept, lengths = tl.zeros([128], tl.int64), tl.zeros([128], tl.int64), tl.zeros([128], tl.int64)
+    for first in range(0, batch, 128):
+        other = first + tl.arange(0, 128)
+        length = tl.load(target_lengths + other, other < batch, 0).to(tl.int64)
+        lengths += tl.where((length < 0) | (length > total), total + 1, length)
+        starts += tl.where(other < b, length, 0)
+        kept += tl.where(other < b, tl.minimum(length, max_labels), 0)
+    adds_up = tl.sum(lengths) == total
+    return tl.where(adds_up, tl.sum(starts), 0), tl.where(adds_up, total, -1), b + tl.where(adds_up, tl.sum(kept), 0)
+
+
+@triton.jit
+def _clear(words: tl.tensor, count: tl.tensor) -> None:
+    """Write zeros, each program its share."""
+    for first in range(tl.program_id(0), tl.cdiv(count, 1024).to(tl.int32), tl.num_programs(0)):
+        index = tl.arange(0, 1024).to(tl.int64) + first * tl.full([], 1024, tl.int64)
+        tl.store(words + index, 0.0, index < count)
+
+
 @Kernel
 def columns_kernel(
-    targets: tl.tensor, input_lengths: tl.tensor, target_lengths: tl.tensor, state: tl.tensor,
-    batch: tl.int32, pitch: tl.int64, max_frames: tl.int32, columns: tl.int32, vocabulary: tl.int32, blank: tl.int32,
-    mean: tl.int32, needs_grad: tl.int32, BLOCK: tl.constexpr,
+    targets: tl.tensor, input_lengths: tl.tensor, target_lengths: tl.tensor, state: tl.tensor, scratch: tl.tensor,
+    batch: tl.int32, max_frames: tl.int32, capacity: tl.int64, relay_start: tl.int64, relay_words: tl.int64,
+    width: tl.int64, max_labels: tl.int32, vocabulary: tl.int32, blank: tl.int32, mean: tl.int32, needs_grad: tl.int32,
+    alarm: tl.int64, CONCATENATED: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program owns BLOCK columns of one utterance: it checks them and ranks them by token.
 
-    Ranking by counting needs no exchange between programs, and less work than the lattice.
+    Ranking by counting needs no exchange between programs, and less work than the lattice. `width` is the targets' last
+    axis. The programs also clear the recursion's relay, which saves a launch. `alarm` is an address, or 0.
     """
+    _clear(scratch + relay_start, relay_words)
     b = (tl.program_id(0) % batch).to(tl.int64)
-    first = tl.program_id(0) // batch * BLOCK
-    sizes, tokens, order = record_of(state, b, batch, pitch, max_frames, columns)[:3]
-    row = targets + b * (columns - 1)
+    first, length = tl.program_id(0) // batch * BLOCK, tl.load(target_lengths + b)
+    if (first > 0) & (first > length):
+        return
+    if CONCATENATED:
+        start, room, first_column = _locate(target_lengths, b, batch, width, max_labels)
+    else:
+        start, room, first_column = b * width, width, b * (max_labels + 1)
+    row = targets + start
     frames, labels, _, bad = inspect_utterance(
-        row, tl.load(input_lengths + b), tl.load(target_lengths + b), max_frames, columns - 1, vocabulary, blank, 0, 256
+        row, tl.load(input_lengths + b), length, max_frames, room, vocabulary, blank, 0, 256
     )
+    labels = tl.minimum(labels, max_labels)
+    tokens, order = record_of(state, b, first_column, batch, max_frames, capacity)[:2]
     if first == 0:
         tl.store(counter_of(state, batch), 0, b == 0)
-        tl.store(sizes, frames)
-        tl.store(sizes + 1, labels)
+        tl.store(sizes_of(state, b), frames)
+        tl.store(sizes_of(state, b) + 1, labels)
+        tl.store(sizes_of(state, b) + 2, first_column)
         divisor = tl.where(mean != 0, tl.maximum(labels, 1).to(tl.float64) * batch, 1.0)
-        tl.store(state + b, tl.where(bad, float("nan"), 1.0 / divisor))
+        tl.store(scales_of(state, batch) + b, tl.where(bad, float("nan"), 1.0 / divisor))
+        tl.store(alarm.to(tl.int64).to(tl.pointer_type(tl.int32)), 1, bad & (alarm != 0))
     column = first + tl.arange(0, BLOCK)
     token = _token_of(row, column, labels, blank)
     tl.store(tokens + column, token, column <= labels)
     if (needs_grad != 0) & (first <= labels):
         rank = tl.zeros([BLOCK], tl.int32)
-        for start in range(0, labels + 1, 128):
-            other = start + tl.arange(0, 128)
+        for block in range(0, labels + 1, 128):
+            other = block + tl.arange(0, 128)
             theirs = _token_of(row, other, labels, blank)[None, :]
             earlier = other[None, :] < column[:, None]
             before = (theirs < token[:, None]) | ((theirs == token[:, None]) & earlier)
@@ -78,8 +120,7 @@ def _own_frames(max_frames: tl.tensor, ROWS: tl.constexpr) -> tuple[tl.tensor, t
 @Kernel
 def logprobs_kernel(
     scores: tl.tensor, state: tl.tensor, scratch: tl.tensor, stride_b: tl.int64, stride_t: tl.int64, stride_v: tl.int64,
-    batch: tl.int32, pitch: tl.int64, max_frames: tl.int32, columns: tl.int32, scratch_pitch: tl.int64,
-    vocabulary: tl.int32,
+    batch: tl.int32, max_frames: tl.int32, capacity: tl.int64, vocabulary: tl.int32,
     FROM_LOGITS: tl.constexpr, ALIGN: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, PICKS: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program owns ROWS frames of one utterance, and writes each column's weight in base 2.
@@ -88,9 +129,9 @@ def logprobs_kernel(
     """
     REAL: tl.constexpr = state.dtype.element_ty
     b, first_frame, t = _own_frames(padded(max_frames), ROWS)
-    sizes, tokens, _, norms = record_of(state, b, batch, pitch, max_frames, columns)[:4]
-    weights = scratch_of(scratch, b, scratch_pitch, max_frames, columns)[1]
-    frames, labels = tl.load(sizes), tl.load(sizes + 1)
+    frames, labels, first_column = load_sizes(state, b)
+    tokens, _, norms = record_of(state, b, first_column, batch, max_frames, capacity)[:3]
+    weights = scratch_of(scratch, b, first_column, batch, max_frames, capacity)[1]
     if first_frame < padded(frames):
         live = t < frames
         starts = scores + b * stride_b + t * stride_t
@@ -107,7 +148,7 @@ def logprobs_kernel(
             weight = tl.where(weight < ZERO, ZERO, weight)
             weight = tl.where(live[:, None], weight, tl.where(column == 0, 0.0, ZERO)[None, :])
             exists = (t < padded(frames))[:, None] & (column <= labels)[None, :]
-            tl.store(weights + t[:, None] * columns + column[None, :], weight, exists)
+            tl.store(weights + t[:, None] * (labels + 1) + column[None, :], weight, exists)
 
 
 @triton.jit
@@ -121,7 +162,7 @@ def _add_within_token(
 def gradient_kernel(
     scores: tl.tensor, gradient: tl.tensor, grad_output: tl.tensor, state: tl.tensor,
     stride_b: tl.int64, stride_t: tl.int64, stride_v: tl.int64, out_b: tl.int64, out_t: tl.int64,
-    grad_output_b: tl.int64, batch: tl.int32, pitch: tl.int64, max_frames: tl.int32, columns: tl.int32,
+    grad_output_b: tl.int64, batch: tl.int32, max_frames: tl.int32, capacity: tl.int64,
     vocabulary: tl.int32, SOFTMAX: tl.constexpr, ALIGN: tl.constexpr,
     ROWS: tl.constexpr, BLOCK: tl.constexpr, PICKS: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -132,9 +173,10 @@ def gradient_kernel(
     """
     REAL: tl.constexpr = state.dtype.element_ty
     b, first_frame, t = _own_frames(max_frames, ROWS)
-    sizes, tokens, order, norms, masses, occupancy = record_of(state, b, batch, pitch, max_frames, columns)
-    scale = tl.load(state + b)
-    frames, labels = tl.where(scale == 0, 0, tl.load(sizes)), tl.load(sizes + 1)
+    frames, labels, first_column = load_sizes(state, b)
+    tokens, order, norms, masses, occupancy = record_of(state, b, first_column, batch, max_frames, capacity)
+    scale = tl.load(scales_of(state, batch) + b)
+    frames = tl.where(scale == 0, 0, frames)
     live = t < frames
     factor = tl.where(live, scale * tl.load(grad_output + b * grad_output_b), 0.0)[:, None]
     starts = scores + b * stride_b + t * stride_t
@@ -161,7 +203,7 @@ def gradient_kernel(
             following = tl.load(order + rank + 1, rank < labels, 0)
             last = token != tl.load(tokens + following, rank < labels, -1)
             wanted = live[:, None] & (rank <= labels)[None, :]
-            mass = tl.load(occupancy + t[:, None] * columns + column[None, :], wanted, 0.0)
+            mass = tl.load(occupancy + t[:, None] * (labels + 1) + column[None, :], wanted, 0.0)
             mass += tl.where((lane == 0)[None, :], carry[:, None], 0.0)
             mass, _ = tl.associative_scan((mass, tl.broadcast_to(token[None, :], [ROWS, PICKS])), 1, _add_within_token)
             carry = tl.sum(tl.where(((lane == PICKS - 1) & ~last)[None, :], mass, 0.0), 1)
@@ -214,66 +256,68 @@ def _readable(scores: Tensor, config: CtcConfig) -> Tensor:
 
 
 class Workspace(NamedTuple):
-    """The forward pass's memory, allocated before the host waits for the scales so that launches follow at once."""
+    """What `prepare` leaves for `forward`."""
 
-    scales: Tensor
     scratch: Tensor
-    relay: Tensor
-    loss: Tensor
-    sizes: tuple[int, int, int, int, int]
-    """The batch, the state's pitch, the frames, the columns and the scratch's pitch."""
+    relay_start: int
+    """The relay is the end of the scratch."""
     strips: int
     warps: int
 
 
 def prepare(
-    targets: Tensor, input_lengths: Tensor, target_lengths: Tensor, state: Tensor, config: CtcConfig
-) -> Workspace:
-    """Read the targets into the state. A bad utterance's scale becomes NaN."""
-    batch, max_frames, vocabulary, columns, blank, _, _, reduction, _, needs_grad = config
-    sizes = batch, config.offsets()[3], max_frames, columns
+    targets: Tensor, input_lengths: Tensor, target_lengths: Tensor, state: Tensor, config: CtcConfig,
+    alarm: Tensor | None,
+) -> Workspace:  # fmt: skip
+    """Read the targets, padded or concatenated, into the state. A bad utterance gets a NaN scale and sets `alarm`."""
+    batch, max_frames, vocabulary, max_labels, capacity, blank, _, _, reduction, _, needs_grad = config
+    (strips, warps), chunks, directions = (
+        recursion_shape(max_labels + 1),
+        max_frames // CHUNK_FRAMES + 1,
+        1 + needs_grad,
+    )
+    relay_start = 3 * batch + directions * chunks * CHUNK_FRAMES * capacity
+    relay_words = (1 + strips * directions * batch * (chunks + 1)) * PARCEL_WORDS if strips > 1 else 0
+    scratch, shape = state.new_empty(relay_start + relay_words), targets.shape
     columns_kernel(
-        batch * ceil_div(columns, RANKED), 4, targets, input_lengths, target_lengths, state,
-        *sizes, vocabulary, blank, int(reduction == "mean"), int(needs_grad), RANKED,
+        batch * (max_labels // RANKED + 1), 4, targets, input_lengths, target_lengths, state, scratch,
+        batch, max_frames, capacity, relay_start, relay_words, shape[-1], max_labels, vocabulary, blank,
+        int(reduction == "mean"), int(needs_grad), 0 if alarm is None else alarm.data_ptr(), len(shape) == 1, RANKED,
     )  # fmt: skip
-    (strips, warps), chunks = recursion_shape(columns), max_frames // CHUNK_FRAMES + 1
-    scratch_pitch = 3 + chunks * (CHUNK_FRAMES + needs_grad * 8) * columns
-    parcels = 1 + strips * (1 + needs_grad) * batch * (chunks + 1)
-    scratch, loss = state.new_empty(batch * scratch_pitch), state.new_empty(batch if reduction == "none" else ())
-    relay = state.new_zeros(parcels * PARCEL_WORDS) if strips > 1 else state
-    return Workspace(state[:batch], scratch, relay, loss, (*sizes, scratch_pitch), strips, warps)
+    return Workspace(scratch, relay_start, strips, warps)
 
 
 def forward(scores: Tensor, state: Tensor, workspace: Workspace, config: CtcConfig) -> Tensor:
     """Fill a prepared state, and return the reduced loss."""
-    batch, max_frames, vocabulary, columns, _, from_logits, _, reduction, zero_infinity, needs_grad = config
-    _, scratch, relay, loss, sizes, strips, warps = workspace
-    scores = _readable(scores, config)
+    batch, max_frames, vocabulary, _, capacity, _, from_logits, _, reduction, zero_infinity, needs_grad = config
+    scratch, relay_start, strips, warps = workspace
+    scores, sizes = _readable(scores, config), (batch, max_frames, capacity)
     rows, block, picks, row_warps = row_tile(vocabulary if from_logits else 0)
     logprobs_kernel(
         batch * ceil_div((max_frames // CHUNK_FRAMES + 1) * CHUNK_FRAMES, rows), row_warps, scores, state, scratch,
         *config.batch_major(scores.stride()), *sizes, vocabulary,
         from_logits, row_alignment(vocabulary, scores) if from_logits else 0, rows, block, picks,
     )  # fmt: skip
+    loss = state.new_empty(batch if reduction == "none" else ())
     recursion_kernel(
-        strips * (1 + needs_grad) * batch, warps, state, scratch, loss, relay, *sizes,
+        strips * (1 + needs_grad) * batch, warps, state, scratch, loss, *sizes, relay_start,
         int(needs_grad), int(zero_infinity), int(reduction != "none"), warps * WARP, WARP, HALO, strips > 1,
     )  # fmt: skip
     if needs_grad:
-        window = WINDOWS[columns > 256]
+        window = WINDOWS[capacity > 256 * batch]
         occupancy_kernel(batch * ceil_div(max_frames, CHUNK_FRAMES), window // 32, state, scratch, *sizes, window)
     return loss if batch else loss.zero_()
 
 
 def gradient(scores: Tensor, grad_output: Tensor, state: Tensor, config: CtcConfig) -> Tensor:
     """grad_output × scale × (softmax − occupancy), shaped like the scores. Only logits have the softmax."""
-    batch, max_frames, vocabulary, columns, _, softmax = config[:6]
+    batch, max_frames, vocabulary, _, capacity, _, softmax = config[:7]
     result, scores = gradient_like(scores), _readable(scores, config)
     rows, block, picks, warps = row_tile(vocabulary)
     gradient_kernel(
         batch * ceil_div(max_frames, rows), warps, scores, result, grad_output, state,
         *config.batch_major(scores.stride()), *config.batch_major(result.stride())[:2], sum(grad_output.stride()),
-        batch, config.offsets()[3], max_frames, columns, vocabulary,
+        batch, max_frames, capacity, vocabulary,
         softmax, row_alignment(vocabulary, scores, result) if softmax else row_alignment(vocabulary, result),
         rows, block, picks,
     )  # fmt: skip

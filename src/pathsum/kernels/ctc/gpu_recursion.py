@@ -1,8 +1,8 @@
-"""CTC's recursion and occupancies, on B×T×(S+1) weights.
+"""CTC's recursion and occupancies, on each utterance's T×(L+1) weights.
 
 Lane u holds two states, the blank before label u and that label, so a frame needs one exchange
 between neighbours. Time goes in chunks of CHUNK frames. Frames past an utterance's end weigh 1 for
-the blank and 0 for labels: they move every finished path into the last blank and needs_grad it there, so
+the blank and 0 for labels: they move every finished path into the last blank and keep it there, so
 no loop has a remainder and the total is one state's value.
 """
 
@@ -14,9 +14,11 @@ import triton.language as tl
 from pathsum.kernels.common.gpu import scaled
 from pathsum.kernels.common.gpu.launch import Kernel
 from pathsum.kernels.common.gpu.scaled import ZERO, Scaled
+from pathsum.kernels.ctc import layout
 
 CHUNK = tl.constexpr(8)
 """The frames between two checkpoints."""
+SIZE_WORDS = tl.constexpr(layout.SIZE_WORDS)
 
 
 @triton.jit
@@ -25,31 +27,50 @@ def padded(frames: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def sizes_of(state: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return state.to(tl.pointer_type(tl.int64)) + 3 * b
+
+
+@triton.jit
+def load_sizes(state: tl.tensor, b: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """An utterance's frames, its labels and its first column."""
+    sizes = sizes_of(state, b)
+    return tl.load(sizes).to(tl.int32), tl.load(sizes + 1).to(tl.int32), tl.load(sizes + 2)
+
+
+@triton.jit
+def scales_of(state: tl.tensor, batch: tl.tensor) -> tl.tensor:
+    return state + SIZE_WORDS * batch.to(tl.int64)
+
+
+@triton.jit
 def counter_of(state: tl.tensor, batch: tl.tensor) -> tl.tensor:
-    return (state + batch).to(tl.pointer_type(tl.int32))
+    return (scales_of(state, batch) + batch).to(tl.pointer_type(tl.int32))
 
 
 @triton.jit
 def record_of(
-    state: tl.tensor, b: tl.tensor, batch: tl.tensor, pitch: tl.tensor, max_frames: tl.tensor, columns: tl.tensor
-) -> "tuple[tl.tensor, ...]":
-    """Pointers to the sizes, tokens, order, norms, masses and occupancy."""
-    record = state + batch + 1 + b * pitch
-    sizes, norms = record.to(tl.pointer_type(tl.int32)), record + 2 + 2 * columns.to(tl.int64)
-    masses = norms + 2 * max_frames.to(tl.int64)
-    return sizes, sizes + 2, sizes + 2 + columns, norms, masses, masses + max_frames
+    state: tl.tensor, b: tl.tensor, first_column: tl.tensor,
+    batch: tl.tensor, max_frames: tl.tensor, capacity: tl.tensor,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
+    """Pointers to an utterance's tokens, order, norms, masses and occupancy."""
+    norms, rows = scales_of(state, batch) + batch + 1, batch.to(tl.int64) * max_frames
+    tokens = (norms + 3 * rows).to(tl.pointer_type(tl.int32)) + first_column
+    occupancy = norms + 3 * rows + 2 * capacity + first_column * max_frames
+    return tokens, tokens + capacity, norms + 2 * b * max_frames, norms + 2 * rows + b * max_frames, occupancy
 
 
 @triton.jit
 def scratch_of(
-    scratch: tl.tensor, b: tl.tensor, scratch_pitch: tl.tensor, max_frames: tl.tensor, columns: tl.tensor
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Pointers to the loss and the inverse total, to the weights, and to the checkpoints.
+    scratch: tl.tensor, b: tl.tensor, first_column: tl.tensor,
+    batch: tl.tensor, max_frames: tl.tensor, capacity: tl.tensor,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
+    """Pointers to an utterance's loss and inverse total, to its weights, and to its checkpoints.
 
-    The weights are S+1 wide, and have rows up to the end of the chunk after the last frame.
+    The weights are L+1 wide, and have rows up to the end of the chunk after the last frame. Checkpoints take as much.
     """
-    totals = scratch + b * scratch_pitch
-    return totals, totals + 3, totals + 3 + padded(max_frames).to(tl.int64) * columns
+    weights = scratch + 3 * batch.to(tl.int64) + first_column * padded(max_frames)
+    return scratch + 3 * b, weights, weights + capacity.to(tl.int64) * padded(max_frames)
 
 
 # The relay passes states from one strip of a long target to the next, while both run. It starts as zeros: a counter,
@@ -149,34 +170,19 @@ def _checkpoint(checkpoints: tl.tensor, backward: tl.tensor, chunk: tl.tensor, c
 
 
 @triton.jit
-def _lower_neighbours(label: "Scaled", LANES: tl.constexpr, GROUP: tl.constexpr) -> "Scaled":
-    """Within each GROUP lanes, whose first gets zero. A group of one warp needs no barrier for it."""
-    if GROUP == LANES:
-        lane = tl.arange(0, LANES)
-        before = scaled.gather(label, tl.maximum(lane - 1, 0), 0)
-        return before[0], tl.where(lane == 0, ZERO, before[1])
-    else:
-        lane = tl.broadcast_to(tl.arange(0, GROUP)[None, :], [LANES // GROUP, GROUP])
-        before = scaled.gather((label[0].reshape(lane.shape), label[1].reshape(lane.shape)), tl.maximum(lane - 1, 0), 1)
-        return before[0].reshape([LANES]), tl.where(lane == 0, ZERO, before[1]).reshape([LANES])
-
-
-@triton.jit
 def _store_loss(
-    scratch: tl.tensor, scratch_pitch: tl.tensor, counter: tl.tensor, result: tl.tensor, b: tl.tensor, batch: tl.tensor,
+    scratch: tl.tensor, counter: tl.tensor, result: tl.tensor, b: tl.tensor, batch: tl.tensor,
     summed: tl.tensor, LANES: tl.constexpr,
 ) -> None:  # fmt: skip
     """Give out an utterance's loss. For a sum, the program that finishes last adds them all, in a fixed order."""
     tl.debug_barrier()
     if summed == 0:
-        tl.store(result + b, tl.load(scratch + b * scratch_pitch))
+        tl.store(result + b, tl.load(scratch + 3 * b))
     elif tl.atomic_add(counter, 1) == batch - 1:
         total = tl.zeros([LANES], tl.float64)
         for first in range(0, batch, LANES):
             others = first + tl.arange(0, LANES)
-            total += tl.load(scratch + others.to(tl.int64) * scratch_pitch, others < batch, 0.0, volatile=True).to(
-                tl.float64
-            )
+            total += tl.load(scratch + 3 * others.to(tl.int64), others < batch, 0.0, volatile=True).to(tl.float64)
         tl.store(result, tl.sum(total))
 
 
@@ -189,8 +195,8 @@ def _has_nan(blank: "Scaled", label: "Scaled") -> tl.tensor:
 # Left to itself, the assembler saves registers and delays the loads.
 @functools.partial(Kernel, maxnreg=128)
 def recursion_kernel(
-    state: tl.tensor, scratch: tl.tensor, result: tl.tensor, relay: tl.tensor,
-    batch: tl.int32, pitch: tl.int64, max_frames: tl.int32, columns: tl.int32, scratch_pitch: tl.int64,
+    state: tl.tensor, scratch: tl.tensor, result: tl.tensor,
+    batch: tl.int32, max_frames: tl.int32, capacity: tl.int64, relay_start: tl.int64,
     needs_grad: tl.int32, zero_infinity: tl.int32, summed: tl.int32,
     LANES: tl.constexpr, GROUP: tl.constexpr, HALO: tl.constexpr, STRIPS: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -202,15 +208,16 @@ def recursion_kernel(
     """
     REAL: tl.constexpr = state.dtype.element_ty
     WIDTH: tl.constexpr = LANES - (LANES // GROUP - 1) * HALO
+    relay = scratch + relay_start
     turn, sweeps = _take_turn(relay) if STRIPS else tl.program_id(0), batch * (1 + needs_grad)
     b, backward = (turn % batch).to(tl.int64), turn % sweeps // batch
     first = turn // sweeps * (WIDTH - CHUNK) if STRIPS else turn * 0
-    sizes, tokens = record_of(state, b, batch, pitch, max_frames, columns)[:2]
-    frames, labels = tl.load(sizes), tl.load(sizes + 1)
+    frames, labels, first_column = load_sizes(state, b)
     if (first > 0) & (first + CHUNK > labels):
         return
-    totals, weights, checkpoints = scratch_of(scratch, b, scratch_pitch, max_frames, columns)
-    step, chunks = 1 - 2 * backward, frames // CHUNK + 1
+    tokens = record_of(state, b, first_column, batch, max_frames, capacity)[0]
+    totals, weights, checkpoints = scratch_of(scratch, b, first_column, batch, max_frames, capacity)
+    step, chunks, columns = 1 - 2 * backward, frames // CHUNK + 1, labels + 1
     start, stride = backward * (chunks * CHUNK - 1), (step * columns).to(tl.int64)
     lane = tl.arange(0, LANES)
     in_halo, relayed = (lane % GROUP < HALO) & (lane >= GROUP), (lane < CHUNK) & (first > 0)
@@ -235,7 +242,7 @@ def recursion_kernel(
         scaled.store(saved + 2 * columns + column, columns, label, is_own & (u < labels) & (needs_grad != 0))
         saved += 8 * stride
         for i in tl.static_range(CHUNK):
-            blank, label = _arrive(blank, label, _lower_neighbours(label, LANES, GROUP), may_skip)
+            blank, label = _arrive(blank, label, scaled.lower_neighbours(label, LANES, GROUP), may_skip)
             blank, label = scaled.multiply(blank, now[2 * i]), scaled.multiply(label, now[2 * i + 1])
             if (i + 1) % HALO == 0:
                 owner = tl.where(in_halo, lane - HALO, lane)
@@ -253,14 +260,13 @@ def recursion_kernel(
     if (backward == 0) & (first + WIDTH > labels):
         is_last = is_own & (u == labels)
         total = (tl.sum(tl.where(is_last, blank[0], 0.0)), tl.sum(tl.where(is_last, blank[1], 0.0)))
-        scaled.finalize_loss(total, has_nan, 1.0, zero_infinity, totals, state + b, totals + 1)
-        _store_loss(scratch, scratch_pitch, counter_of(state, batch), result, b, batch, summed, LANES)
+        scaled.finalize_loss(total, has_nan, 1.0, zero_infinity, totals, scales_of(state, batch) + b, totals + 1)
+        _store_loss(scratch, counter_of(state, batch), result, b, batch, summed, LANES)
 
 
 @Kernel
 def occupancy_kernel(
-    state: tl.tensor, scratch: tl.tensor,
-    batch: tl.int32, pitch: tl.int64, max_frames: tl.int32, columns: tl.int32, scratch_pitch: tl.int64,
+    state: tl.tensor, scratch: tl.tensor, batch: tl.int32, max_frames: tl.int32, capacity: tl.int64,
     LANES: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program owns one chunk of one utterance, and replays it from both checkpoints in registers.
@@ -272,10 +278,11 @@ def occupancy_kernel(
     b = (tl.program_id(0) // tl.cdiv(max_frames, CHUNK)).to(tl.int64)
     chunk = tl.program_id(0) % tl.cdiv(max_frames, CHUNK)
     start = chunk * CHUNK
-    sizes, tokens, _, _, masses, occupancy = record_of(state, b, batch, pitch, max_frames, columns)
-    totals, weights, checkpoints = scratch_of(scratch, b, scratch_pitch, max_frames, columns)
-    frames, labels = tl.load(sizes), tl.load(sizes + 1)
-    if (start < frames) & (tl.load(state + b) > 0):
+    frames, labels, first_column = load_sizes(state, b)
+    tokens, _, _, masses, occupancy = record_of(state, b, first_column, batch, max_frames, capacity)
+    totals, weights, checkpoints = scratch_of(scratch, b, first_column, batch, max_frames, capacity)
+    columns = labels + 1
+    if (start < frames) & (tl.load(scales_of(state, batch) + b) > 0):
         inverse_total = (tl.load(totals + 1), tl.load(totals + 2))
         alphas, betas = _checkpoint(checkpoints, 0, chunk, columns), _checkpoint(checkpoints, 1, chunk, columns)
         weights, occupancy = weights + start.to(tl.int64) * columns, occupancy + start.to(tl.int64) * columns
@@ -292,7 +299,7 @@ def occupancy_kernel(
             label_beta = scaled.load(betas + 2 * columns + u + 1, columns, u < labels)
             history: "tuple[tuple[Scaled, ...], ...]" = ()
             for i in tl.static_range(CHUNK):
-                blank, label = _arrive(blank, label, _lower_neighbours(label, LANES, LANES), may_skip)
+                blank, label = _arrive(blank, label, scaled.lower_neighbours(label, LANES, LANES), may_skip)
                 blank_weight, label_weight = now[2 * i], now[2 * i + 1]
                 history = history + ((blank, label, blank_weight, label_weight),)
                 blank, label = scaled.multiply(blank, blank_weight), scaled.multiply(label, label_weight)

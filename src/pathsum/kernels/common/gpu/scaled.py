@@ -73,6 +73,19 @@ def gather(a: "Scaled", lanes: tl.tensor, AXIS: tl.constexpr) -> "Scaled":
 
 
 @triton.jit
+def lower_neighbours(a: "Scaled", LANES: tl.constexpr, GROUP: tl.constexpr) -> "Scaled":
+    """Read the lane before. The first of each GROUP lanes gets zero. A group of one warp needs no barrier."""
+    if GROUP == LANES:
+        lane = tl.arange(0, LANES)
+        before = gather(a, tl.maximum(lane - 1, 0), 0)
+        return before[0], tl.where(lane == 0, ZERO, before[1])
+    else:
+        lane = tl.broadcast_to(tl.arange(0, GROUP)[None, :], [LANES // GROUP, GROUP])
+        before = gather((a[0].reshape(lane.shape), a[1].reshape(lane.shape)), tl.maximum(lane - 1, 0), 1)
+        return before[0].reshape([LANES]), tl.where(lane == 0, ZERO, before[1]).reshape([LANES])
+
+
+@triton.jit
 def share(a: "Scaled", b: "Scaled", inverse_total: "Scaled") -> tl.tensor:
     """a·b / total as a plain float: an occupancy. It stays at most 1 when exponents are rounded."""
     return tl.minimum(a[0] * b[0] * inverse_total[0] * tl.exp2(a[1] + b[1] + inverse_total[1]), 1.0)
