@@ -65,7 +65,13 @@ class _TransducerLoss(_WithOptions):
         super().__init__(**options)
         self._function = function
 
-    def forward(self, logits: Tensor, targets: IntsLike, logit_lengths: IntsLike, target_lengths: IntsLike) -> Tensor:
+    def forward(
+        self,
+        logits: Tensor | tuple[Tensor, Tensor],
+        targets: IntsLike,
+        logit_lengths: IntsLike,
+        target_lengths: IntsLike,
+    ) -> Tensor:
         return self._function(logits, targets, logit_lengths, target_lengths, **self._options())
 
 

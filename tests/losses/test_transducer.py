@@ -152,6 +152,42 @@ def test_rows_of_several_blocks(device, vocabulary):
     check(lattice_of([3, 2], [2, 1], vocabulary), device)
 
 
+@pytest.mark.parametrize("model", MODELS[:4], ids=str)
+@pytest.mark.parametrize("vocabulary", [67, 129, 1025])
+def test_rows_at_every_alignment(device, model, vocabulary):
+    """The labels and the blanks lie in the columns before a row's first whole vector, and after its last."""
+    batch = lattice_of([3], [3], vocabulary, model)._replace(targets=torch.tensor([[0, 2, vocabulary - 4]]))
+    check(batch, device, fastemit_lambda=0.3, clamp=0.4, **model)
+
+
+@pytest.mark.parametrize("inplace", [False, True])
+def test_long_odd_rows_of_any_type_and_strides(device, dtype, inplace):
+    batch = lattice_of([3, 1], [2, 1], 131, dtype=dtype, blank=1)
+    true_losses, true_gradient = expected(batch)
+    leaf = batch.scores.to(device).requires_grad_()
+    for logits in [leaf * 1, *layouts(leaf)]:
+        losses = loss_of(logits, *batch[1:], reduction="none", inplace=inplace)
+        assert_close(losses.double().cpu(), true_losses, rtol=2e-6, atol=0)
+        gradient = torch.autograd.grad(losses.sum(), leaf)[0].double().cpu()
+        assert_close(gradient, true_gradient, rtol=torch.finfo(dtype).eps / 2 + 1e-5, atol=2e-6)
+
+
+@pytest.mark.parametrize("vocabulary", [6, 129])
+def test_tdt_takes_tokens_and_durations_apart(device, vocabulary):
+    options = VARIANTS["tdt"] | {"fastemit_lambda": 0.3, "clamp": 0.2}
+    batch = lattice_of([4, 3, 0], [2, 1, 1], vocabulary, options)
+    true_losses, true_gradient = expected(batch, **options)
+    leaf = batch.scores.to(device).requires_grad_()
+    tokens, durations = leaf[..., :vocabulary], leaf[..., vocabulary:]
+    for pair in [(tokens, durations), (tokens.contiguous(), durations.mT.contiguous().mT)]:
+        losses = loss_of(pair, *batch[1:], reduction="none", **options)
+        assert_close(losses.double().cpu(), true_losses, rtol=2e-6, atol=0)
+        gradient = torch.cat(torch.autograd.grad(losses.sum(), pair), -1).cpu()
+        assert (gradient - true_gradient).norm() <= 1e-5 * true_gradient.norm()
+    loss = loss_of((tokens.detach(), durations), *batch[1:], reduction="sum", **options)
+    assert_close(torch.autograd.grad(loss, durations)[0].cpu(), gradient[..., vocabulary:], rtol=1e-6, atol=1e-6)
+
+
 @each_variant
 @pytest.mark.parametrize("labels", [15, 16, 33])
 def test_cells_and_strips_join_up(device, monkeypatch, variant, labels):
@@ -160,8 +196,13 @@ def test_cells_and_strips_join_up(device, monkeypatch, variant, labels):
     check(lattice_of([5], [labels], 6, variant), device, **variant)
 
 
+@pytest.mark.parametrize("labels", [31, 32, 59, 60])
+def test_halos_join_up(device, labels):
+    check(lattice_of([9], [labels], 6), device)
+
+
 @each_variant
-@pytest.mark.parametrize(("frames", "labels"), [(400, 150), (12, 2500), (3000, 3), (30, 511), (30, 512)])
+@pytest.mark.parametrize(("frames", "labels"), [(400, 150), (12, 2500), (3000, 3), (30, 451), (30, 511), (30, 512)])
 def test_full_sizes(native, variant, frames, labels):
     check(lattice_of([frames, frames // 3], [labels, labels // 2], 8, variant), native, **variant)
 

@@ -9,6 +9,7 @@ import pathsum
 from tests.lattices import loss_of
 
 GOOD = {"targets": [[1, 2, 0], [1, 3, 0]], "frames": [3, 3], "labels": [2, 2]}
+ZEROS = torch.zeros(2, 3, 3, 6)
 
 
 @pytest.mark.parametrize(
@@ -55,6 +56,12 @@ def test_a_bad_value_is_named_or_gives_nan(device, change, message):
         ({"durations": ()}, "one must be above 0"),
         ({"durations": range(6)}, "leaves no tokens"),
         ({"durations": range(17)}, "at most 16"),
+        ({"durations": (1,), "logits": (ZEROS,)}, r"a tensor or \(token_logits, duration_logits\), but has 1"),
+        ({"durations": (1,), "logits": (ZEROS[0], ZEROS)}, "token_logits must be B×T"),
+        ({"durations": (1,), "logits": (ZEROS, None)}, "duration_logits must be a tensor"),
+        ({"durations": (1,), "logits": (ZEROS, ZEROS)}, "duration_logits must be 2×3×3×1, with a column for each"),
+        ({"durations": (1,), "logits": (ZEROS, ZEROS[..., :1].half())}, "duration_logits is torch.float16 on cpu, but"),
+        ({"logits": (ZEROS, ZEROS)}, "logits must be a tensor, not tuple"),
         ({"durations": (1,), "sigma": math.nan}, "sigma is nan"),
         ({"delay_penalty": -0.1}, "delay_penalty is -0.1, but must be finite, and 0 or more"),
         ({"fastemit_lambda": math.inf}, "fastemit_lambda is inf"),
@@ -64,7 +71,7 @@ def test_a_bad_value_is_named_or_gives_nan(device, change, message):
 )
 def test_a_bad_shape_or_option_is_named(change, message):
     with pytest.raises((TypeError, ValueError), match=message):
-        loss_of(**{"logits": torch.zeros(2, 3, 3, 6)} | GOOD | change)
+        loss_of(**{"logits": ZEROS} | GOOD | change)
 
 
 def test_alignment_checks_its_targets_too(device):

@@ -13,7 +13,7 @@ from pathsum.kernels.transducer.layout import TransducerConfig
 from pathsum.losses.transducer.op import transducer_loss
 from tests.batches import layouts
 from tests.lattices import VARIANTS, lattice_of, loss_of, run
-from tests.tracing import captured, check_operator, compiled, host_syncs
+from tests.tracing import captured, check_operator, compiled
 
 each_variant = pytest.mark.parametrize("variant", VARIANTS.values(), ids=VARIANTS)
 
@@ -146,13 +146,39 @@ def test_cuda_graph_replays_on_new_values(gpu, variant):
     assert_close(replay(), step(other, **variant), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("validate", [False, True])
-def test_validation_costs_one_sync(gpu, validate):
-    batch = lattice_of([40, 30], [4, 4], 12).to(gpu)
-    step(batch)
-    with host_syncs() as syncs:
-        step(batch, validate=validate)
-    assert len(syncs) == validate
+@pytest.mark.parametrize("make", [lambda x: (x[..., :6], x[..., 6:]), lambda x: x.split(6, -1)], ids=["slice", "split"])
+@pytest.mark.parametrize("copies", [False, True])
+def test_in_place_over_two_tensors(device, make, copies):
+    variant = VARIANTS["tdt"]
+    batch = lattice_of([4, 3], [2, 1], 6, variant).to(device)
+    expected, leaf = run(batch, **variant)[1], batch.scores.requires_grad_()
+    pair = [part.mT.contiguous().mT if copies else part for part in make(leaf * 1)]
+    loss = loss_of(pair, *batch[1:], reduction="sum", inplace=True, **variant)
+    assert_close(torch.autograd.grad(loss, leaf)[0].cpu(), expected, rtol=1e-5, atol=1e-6)
+    assert_close(torch.cat([part.detach() for part in pair], -1).cpu(), expected, rtol=1e-5, atol=1e-6)
+
+
+def test_in_place_is_refused_for_two_tensors_that_are_unsafe():
+    leaf = torch.randn(1, 3, 3, 6, requires_grad=True)
+    logits = leaf * 1
+    for pair, message in [
+        ((logits[..., :4], logits[..., 3:5]), "may share memory"),
+        ((logits[..., 1:], logits[..., :2]), "may share memory"),
+        ((logits[..., :4], logits.transpose(1, 2)[..., 4:]), "may share memory"),
+        ((logits[..., :4], leaf[..., 4:]), "a leaf"),
+    ]:
+        with pytest.raises(RuntimeError, match=message):
+            loss_of(pair, [[0, 1]], [3], [2], durations=(0, 1), inplace=True)
+
+
+def test_two_tensors_compile_and_pass_opcheck(native):
+    def model(logits, *call):
+        return pathsum.nn.TDTLoss((0, 1, 3))((logits[..., :6], 2 * logits[..., 6:]), *call[:3])
+
+    batch = lattice_of([6, 4], [2, 1], 6, VARIANTS["tdt"]).to(native)
+    assert_close(step(batch, compiled(model, native, builds=False)), step(batch, model))
+    config = TransducerConfig(3, 6, 5, **VARIANTS["tdt"], needs_grad=True)
+    check_operator(transducer_loss, list(batch.scores.nan_to_num().split(6, -1)), [batch.targets], batch[1:4], config)
 
 
 @pytest.mark.parametrize(

@@ -21,6 +21,8 @@ from pathsum.kernels.packing.cpu import rows_of
 from pathsum.kernels.transducer.cpu_recursion import best_path_kernel, recursion_kernel
 from pathsum.kernels.transducer.layout import SKEW, Step, TransducerConfig, TransducerState
 
+Strides = tuple[int, int, int]
+
 
 @kernel
 def sizes_kernel(
@@ -50,10 +52,16 @@ def _own_nodes(row: int, node_ids: Array, norms: Array) -> tuple[int, int, int, 
     return frame // norms.shape[1], frame % norms.shape[1], u, u + 1, row - u
 
 
+@step
+def _row_at(strides: Strides, b: int, t: int, row: int) -> int:
+    return b * strides[0] + t * strides[1] + row * strides[2]
+
+
 @kernel
 def logprobs_kernel(
-    begin: int, end: int, node_ids: Array, logits: Array, strides: tuple[int, int, int], vocabulary: int,
-    durations: int, targets: Array, table: Array, blank: int, softmax: bool, sigma: float, delay_penalty: float,
+    begin: int, end: int, node_ids: Array, logits: Array, strides: Strides, duration_logits: Array,
+    duration_strides: Strides, vocabulary: int, durations: int, targets: Array, table: Array, blank: int,
+    softmax: bool, sigma: float, delay_penalty: float,
     sizes: Array, scales: Array, norms: Array, arcs: Array,
 ) -> None:  # fmt: skip
     """Weigh, in base 2, the arcs that leave a range of the B·T frames, or of `node_ids`.
@@ -65,17 +73,17 @@ def logprobs_kernel(
         frames, labels = sizes[b, 0], sizes[b, 1]
         delay = delay_penalty * ((frames - 1) / 2 - t)
         for u in range(first, min(last, labels + 1) if t < frames else 0):
-            at = b * strides[0] + t * strides[1] + (u + shift) * strides[2]
+            at, length_at = _row_at(strides, b, t, u + shift), _row_at(duration_strides, b, t, u + shift)
             peak, log_total = normalisers(logits, at, vocabulary) if softmax else (0.0, 0.0)
             norms[b, t, u, 0], norms[b, t, u, 1] = peak, log_total
-            length_peak, length_total = normalisers(logits, at + vocabulary, durations) if durations else (0.0, 0.0)
+            length_peak, length_total = normalisers(duration_logits, length_at, durations) if durations else (0.0, 0.0)
             is_valid = log_total + length_total < INF
             for k in range(len(table)):
                 is_label, weight = table[k, 1], ZERO
                 if t + table[k, 0] < frames + (u == labels and not is_label) and u + is_label <= labels:
                     score = load_scalar(logits, at + (targets[b, u] if is_label else blank - table[k, 2])) - peak
                     if durations:
-                        score += load_scalar(logits, at + vocabulary + table[k, 3]) - length_peak
+                        score += load_scalar(duration_logits, length_at + table[k, 3]) - length_peak
                     weight = (score - sigma + is_label * delay) * LOG2_E - log_total - length_total
                     # Rounded weights add up exactly in the float64 arcs of a best path, so ties stay ties.
                     weight = norms.dtype.type(weight)
@@ -110,7 +118,8 @@ def _write_row(
 @kernel
 def gradient_kernel(
     begin: int, end: int, node_ids: Array,
-    logits: Array, strides: tuple[int, int, int], out: Array, out_strides: tuple[int, int, int],
+    logits: Array, strides: Strides, duration_logits: Array, duration_strides: Strides,
+    out: Array, out_strides: Strides, duration_out: Array, duration_out_strides: Strides,
     vocabulary: int, durations: int, targets: Array, table: Array, blank: int, softmax: bool,
     fastemit: float, clamp: float, negligible: float, grad_output: Array,
     sizes: Array, scales: Array, norms: Array, arcs: Array,
@@ -119,23 +128,22 @@ def gradient_kernel(
 
     So `out` may be the logits. A node of negligible occupancy is not read: its softmax counts as 0.
     """
-    columns = vocabulary + durations
-    mass = np.zeros(columns + WIDTH, norms.dtype)
+    mass = np.zeros(vocabulary + durations + WIDTH, norms.dtype)
     zeros = splat(0.0, mass)
     for row in range(begin, end):
         b, t, first, last, shift = _own_nodes(row, node_ids, norms)
         labels, factor = sizes[b, 1], scales[b] * grad_output[b]
         for u in range(first, last):
-            at = b * strides[0] + t * strides[1] + (u + shift) * strides[2]
-            out_at = b * out_strides[0] + t * out_strides[1] + (u + shift) * out_strides[2]
-            if t >= sizes[b, 0] or u > labels or scales[b] == 0:
-                fill(out, out_at, columns, zeros)
-                continue
-            in_all = 0.0
-            for k in range(len(table)):
+            at, out_at = _row_at(strides, b, t, u + shift), _row_at(out_strides, b, t, u + shift)
+            length_out_at = _row_at(duration_out_strides, b, t, u + shift)
+            in_all, is_live = 0.0, t < sizes[b, 0] and u <= labels and scales[b] != 0
+            for k in range(len(table) if is_live else 0):
                 in_all += arcs[b, u // WIDTH, t + u % WIDTH, k, u % WIDTH]
             if not (scales[b] > 0 and in_all > (negligible if softmax else 0)):
-                fill(out, out_at, columns, zeros * factor)
+                nothing = zeros * (factor if is_live else 0.0)
+                fill(out, out_at, vocabulary, nothing)
+                if durations:
+                    fill(duration_out, length_out_at, durations, nothing)
                 continue
             token, boost = targets[b, u] if u < labels else blank, 0.0
             for k in range(len(table)):
@@ -148,9 +156,12 @@ def gradient_kernel(
             norm = norms[b, t, u, 0] + 0.0, norms[b, t, u, 1] + 0.0
             _write_row(out, out_at, logits, at, vocabulary, mass, 0, norm, (in_all + boost) * softmax, clamp, factor)
             if durations:
-                at, out_at = at + vocabulary, out_at + vocabulary
-                norm = normalisers(logits, at, durations)
-                _write_row(out, out_at, logits, at, durations, mass, vocabulary, norm, in_all, INF, factor)
+                at = _row_at(duration_strides, b, t, u + shift)
+                norm = normalisers(duration_logits, at, durations)
+                _write_row(
+                    duration_out, length_out_at, duration_logits, at, durations, mass, vocabulary, norm, in_all, INF,
+                    factor,
+                )  # fmt: skip
             mass[token] = 0
             for k in range(len(table)):
                 mass[blank - table[k, 2]] = mass[vocabulary + max(table[k, 3], 0)] = 0
@@ -186,6 +197,21 @@ def _rows(logits: Tensor, node_ids: Tensor | None) -> tuple[Array, tuple[int, ..
     return memory, strides if node_ids is None else (0, 0, strides[2])
 
 
+def _both_rows(
+    logits: Tensor, duration_logits: Tensor | None, node_ids: Tensor | None, config: TransducerConfig
+) -> tuple[Array, tuple[int, ...], Array, tuple[int, ...]]:
+    """`_rows` of the tokens, and of the durations."""
+    memory, strides = _rows(logits, node_ids)
+    if duration_logits is None:
+        return memory, strides, memory[config.vocabulary :], strides
+    return memory, strides, *_rows(duration_logits, node_ids)
+
+
+def _writable(result: Tensor) -> Tensor:
+    """The result itself, or a stand-in if its rows are not contiguous."""
+    return result if result.stride(-1) == 1 or result.shape[-1] == 1 else result.new_empty(result.shape)
+
+
 def _work(logits: Tensor, node_ids: Tensor | None) -> tuple[int, int, Array]:
     if node_ids is None:
         return logits.shape[0] * logits.shape[1], logits.numel(), np.empty(0, np.int32)
@@ -193,11 +219,15 @@ def _work(logits: Tensor, node_ids: Tensor | None) -> tuple[int, int, Array]:
 
 
 def arc_logprobs(
-    logits: Tensor, targets: Tensor, state: TransducerState, config: TransducerConfig, node_ids: Tensor | None = None
-) -> None:
-    """Fill a prepared state's norms, and its arcs with weights: all of them, or those of `node_ids`."""
+    logits: Tensor, targets: Tensor, state: TransducerState, config: TransducerConfig, node_ids: Tensor | None = None,
+    duration_logits: Tensor | None = None,
+) -> None:  # fmt: skip
+    """Fill a prepared state's norms, and its arcs with weights: all of them, or those of `node_ids`.
+
+    Without `duration_logits`, any durations' columns follow the tokens'.
+    """
     parallel_for(
-        logprobs_kernel, *_work(logits, node_ids), *_rows(logits, node_ids),
+        logprobs_kernel, *_work(logits, node_ids), *_both_rows(logits, duration_logits, node_ids, config),
         *_columns(targets, config), config.sigma, config.delay_penalty, *map(array, map(use_huge_pages, state)),
     )  # fmt: skip
 
@@ -223,17 +253,18 @@ def best_path(state: TransducerState, config: TransducerConfig, width: int) -> T
 
 def gradient(
     logits: Tensor, result: Tensor, grad_output: Tensor, targets: Tensor, state: TransducerState,
-    config: TransducerConfig, node_ids: Tensor | None = None,
+    config: TransducerConfig, node_ids: Tensor | None = None, durations: tuple[Tensor, Tensor] | None = None,
 ) -> None:  # fmt: skip
-    """Write the gradient into `result`, which may be the logits."""
-    if result.stride(-1) != 1 and result.shape[-1] != 1:
-        packed = logits.contiguous()
-        gradient(packed, packed, grad_output, targets, state, config, node_ids)
-        result.copy_(packed)
-        return
+    """Write the gradient into `result`, which may be the logits. `durations` are the same pair for duration logits."""
+    duration_logits, duration_result = durations or (None, None)
+    out = _writable(result if result is logits else use_huge_pages(result))
+    duration_out = None if duration_result is None else _writable(duration_result)
     parallel_for(
         gradient_kernel, *_work(logits, node_ids),
-        *_rows(logits, node_ids), *_rows(result if result is logits else use_huge_pages(result), node_ids),
+        *_both_rows(logits, duration_logits, node_ids, config), *_both_rows(out, duration_out, node_ids, config),
         *_columns(targets, config), config.fastemit, config.clamp, negligible_occupancy(logits),
         array(grad_output.contiguous()), *map(array, state),
     )  # fmt: skip
+    for wanted, written in (result, out), (duration_result, duration_out):
+        if wanted is not None and written is not None and written is not wanted:
+            wanted.copy_(written)

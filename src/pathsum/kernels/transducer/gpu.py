@@ -12,7 +12,16 @@ import triton.language as tl
 from torch import Tensor
 
 from pathsum.kernels.common.gpu.launch import Kernel, ceil_div, power_of_two, row_alignment
-from pathsum.kernels.common.gpu.rows import INF, LOG2_E, block_pointers, log2_softmax, normalisers, real
+from pathsum.kernels.common.gpu.rows import (
+    INF,
+    LOG2_E,
+    block_pointers,
+    load_slices,
+    log2_softmax,
+    normalisers,
+    peel,
+    real,
+)
 from pathsum.kernels.common.gpu.scaled import ZERO
 from pathsum.kernels.common.gpu.targets import inspect_utterance
 from pathsum.kernels.common.layout import negligible_occupancy
@@ -25,6 +34,9 @@ from pathsum.kernels.transducer.gpu_recursion import (
     recursion_kernel,
 )
 from pathsum.kernels.transducer.layout import Step, TransducerConfig, TransducerState
+
+Spike = tuple[tl.tensor, tl.tensor]
+"""A column that arcs read, and each row's occupancy of those arcs."""
 
 
 @Kernel
@@ -73,19 +85,28 @@ def _own_nodes(
 
 
 @triton.jit
+def _rows_at(
+    base: tl.tensor, b: tl.tensor, t: tl.tensor, slot: tl.tensor, stride_b: tl.tensor, stride_t: tl.tensor,
+    stride_u: tl.tensor,
+) -> tl.tensor:  # fmt: skip
+    return base + b * stride_b + t.to(tl.int64) * stride_t + slot.to(tl.int64) * stride_u
+
+
+@triton.jit
 def _pick(pointers: tl.tensor, live: tl.tensor, peak: tl.tensor, log_total: tl.tensor) -> tl.tensor:
     return (tl.load(pointers, live, 0.0).to(peak.dtype) - peak) * LOG2_E - log_total
 
 
 @Kernel
 def logprobs_kernel(
-    logits: tl.tensor, targets: tl.tensor, sizes: tl.tensor, scales: tl.tensor, norms: tl.tensor, arcs: tl.tensor,
-    node_ids: tl.tensor, stride_b: tl.int64, stride_t: tl.int64, stride_u: tl.int64, stride_v: tl.int64,
-    count: tl.int32,
+    logits: tl.tensor, duration_logits: tl.tensor, targets: tl.tensor,
+    sizes: tl.tensor, scales: tl.tensor, norms: tl.tensor, arcs: tl.tensor, node_ids: tl.tensor,
+    stride_b: tl.int64, stride_t: tl.int64, stride_u: tl.int64, stride_v: tl.int64,
+    duration_b: tl.int64, duration_t: tl.int64, duration_u: tl.int64, duration_v: tl.int64, count: tl.int32,
     max_frames: tl.int32, nodes: tl.int32, area: tl.int64, width: tl.int32, vocabulary: tl.int32, blank: tl.int32,
     sigma: tl.float64, delay_penalty: tl.float64,
     TABLE: tl.constexpr, DURATIONS: tl.constexpr, SOFTMAX: tl.constexpr, HAS_NODE_IDS: tl.constexpr,
-    ALIGN: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    ALIGN: tl.constexpr, PEEL: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, SLICES: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program owns ROWS nodes: it reads their logits once and weighs their arcs in base 2.
 
@@ -98,18 +119,18 @@ def logprobs_kernel(
     if has_work:
         live = (t < frames) & (u <= labels)
         token = tl.load(targets + b * width + u, live & (u < labels), 0)
-        starts = logits + b * stride_b + t.to(tl.int64) * stride_t + slot.to(tl.int64) * stride_u
+        starts = _rows_at(logits, b, t, slot, stride_b, stride_t, stride_u)
         peak, log_total = tl.zeros([ROWS], REAL), tl.zeros([ROWS], REAL)
         if SOFTMAX:
-            peak, log_total = normalisers(starts, live, vocabulary, stride_v, REAL, BLOCK, ALIGN)
+            peak, log_total = normalisers(starts, live, vocabulary, stride_v, REAL, BLOCK, ALIGN, SLICES, PEEL)
             row = (b * max_frames + t) * nodes + u
             tl.store(norms + 2 * row, peak, live)
             tl.store(norms + 2 * row + 1, log_total, live)
         is_valid = log_total < INF
         if DURATIONS > 0:
-            lengths = starts + vocabulary.to(tl.int64) * stride_v
+            lengths = _rows_at(duration_logits, b, t, slot, duration_b, duration_t, duration_u)
             WIDE: tl.constexpr = triton.next_power_of_2(DURATIONS)
-            length_peak, length_total = normalisers(lengths, live, DURATIONS, stride_v, REAL, WIDE, 0)
+            length_peak, length_total = normalisers(lengths, live, DURATIONS, duration_v, REAL, WIDE, 0)
             is_valid &= length_total < INF
         log_total += real(sigma, REAL) * LOG2_E
         delay = real(delay_penalty, REAL) * (frames - 1 - 2 * t).to(REAL) * (LOG2_E / 2)
@@ -124,33 +145,53 @@ def logprobs_kernel(
             if TABLE[k][2] > 0:
                 weight = _pick(starts + (blank - TABLE[k][2]).to(tl.int64) * stride_v, live, peak, log_total)
             if DURATIONS > 0:
-                weight += _pick(lengths + TABLE[k][3] * stride_v, live, length_peak, length_total)
+                weight += _pick(lengths + TABLE[k][3] * duration_v, live, length_peak, length_total)
             is_valid &= (weight < INF) | ~exists
             tl.store(own_arcs + k * SKEW, tl.where(exists & (weight > ZERO), weight, ZERO), live)
         tl.store(scales + b + u * 0, float("nan"), live & ~is_valid)
 
 
+@triton.jit
+def _token_gradient(
+    x: tl.tensor, column: tl.tensor, origin: tl.tensor, node: "tuple[tl.tensor, ...]", spikes: "tuple[Spike, ...]",
+    bound: tl.tensor, SOFTMAX: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """factor × clip(total × softmax − occupancy), for a tile whose columns count from each row's `origin`."""
+    peak, log_total, total, factor = node
+    value = tl.zeros(x.shape, peak.dtype)
+    for k in tl.static_range(len(spikes)):
+        value = tl.where(column == (spikes[k][0] - origin)[:, None], -spikes[k][1][:, None], value)
+    if SOFTMAX:
+        value += tl.exp2(log2_softmax(x, peak, log_total)) * total[:, None]
+    return tl.minimum(tl.maximum(value, -bound), bound) * factor[:, None]
+
+
 @Kernel
 def gradient_kernel(
-    logits: tl.tensor, gradient: tl.tensor, grad_output: tl.tensor, targets: tl.tensor,
-    sizes: tl.tensor, scales: tl.tensor, norms: tl.tensor, arcs: tl.tensor,
-    node_ids: tl.tensor, stride_b: tl.int64, stride_t: tl.int64, stride_u: tl.int64, stride_v: tl.int64,
-    out_b: tl.int64, out_t: tl.int64, out_u: tl.int64, out_v: tl.int64, grad_output_b: tl.int64,
-    count: tl.int32,
+    logits: tl.tensor, gradient: tl.tensor, duration_logits: tl.tensor, duration_gradient: tl.tensor,
+    grad_output: tl.tensor, targets: tl.tensor,
+    sizes: tl.tensor, scales: tl.tensor, norms: tl.tensor, arcs: tl.tensor, node_ids: tl.tensor,
+    stride_b: tl.int64, stride_t: tl.int64, stride_u: tl.int64, stride_v: tl.int64,
+    out_b: tl.int64, out_t: tl.int64, out_u: tl.int64, out_v: tl.int64,
+    duration_b: tl.int64, duration_t: tl.int64, duration_u: tl.int64, duration_v: tl.int64,
+    duration_out_b: tl.int64, duration_out_t: tl.int64, duration_out_u: tl.int64, duration_out_v: tl.int64,
+    grad_output_b: tl.int64, count: tl.int32,
     max_frames: tl.int32, nodes: tl.int32, area: tl.int64, width: tl.int32, vocabulary: tl.int32, blank: tl.int32,
     fastemit: tl.float64, clamp: tl.float64, negligible: tl.float64,
     TABLE: tl.constexpr, DURATIONS: tl.constexpr, SOFTMAX: tl.constexpr, HAS_NODE_IDS: tl.constexpr,
-    ALIGN: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    ALIGN: tl.constexpr, OUT_ALIGN: tl.constexpr, PEEL: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    SLICES: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program owns ROWS nodes, and writes each element once, after its only read.
 
     So `gradient` may be the logits. A node of negligible occupancy is not read: its softmax counts as 0.
+    With PEEL, the rows are cut where the gradient's are aligned.
     """
     REAL: tl.constexpr = norms.dtype.element_ty
     b, t, u, slot, _ = _own_nodes(node_ids, count, max_frames, nodes, ROWS, HAS_NODE_IDS)
     scale, labels = tl.load(scales + b), tl.load(sizes + 2 * b + 1)
-    live = (t < tl.where(scale == 0, 0, tl.load(sizes + 2 * b))) & (u <= labels)
-    factor = tl.where(live, scale * tl.load(grad_output + b * grad_output_b), 0.0)[:, None]
+    live, written = (t < tl.where(scale == 0, 0, tl.load(sizes + 2 * b))) & (u <= labels), (slot < count)[:, None]
+    factor = tl.where(live, scale * tl.load(grad_output + b * grad_output_b), 0.0)
     token = tl.load(targets + b * width + u, live & (u < labels), -1).to(tl.int32)
     own_arcs = arcs + b * area * len(TABLE) + offset_of(t, u, max_frames, len(TABLE))
     occupancies: "tuple[tl.tensor, ...]" = ()
@@ -162,64 +203,112 @@ def gradient_kernel(
             in_label += occupancies[k]
         elif TABLE[k][2] == 0:
             in_blank += occupancies[k]
-    read = in_all > real(negligible, REAL)
     boost, bound = real(fastemit, REAL) * in_label, real(clamp, REAL)
-    starts = logits + b * stride_b + t.to(tl.int64) * stride_t + slot.to(tl.int64) * stride_u
-    outs = gradient + b * out_b + t.to(tl.int64) * out_t + slot.to(tl.int64) * out_u
+    peak, log_total, counts = tl.zeros([ROWS], REAL), tl.zeros([ROWS], REAL), live
     if SOFTMAX:
-        row = (b * max_frames + t) * nodes + u
+        row, counts = (b * max_frames + t) * nodes + u, in_all > real(negligible, REAL)
         peak, log_total = tl.load(norms + 2 * row, live, 0.0), tl.load(norms + 2 * row + 1, live, 0.0)
-        in_label, in_blank = tl.where(read, in_label + boost, 0.0), tl.where(read, in_blank, 0.0)
+    read, node = counts[:, None] & SOFTMAX, (peak, log_total, in_all + boost, factor)
+    spikes: "tuple[Spike, ...]" = (
+        (token, tl.where(counts, in_label + boost, 0.0)),
+        (blank, tl.where(counts, in_blank, 0.0)),
+    )
+    for k in tl.static_range(len(TABLE)):
+        if TABLE[k][2] > 0:
+            spikes = spikes + ((blank - TABLE[k][2], tl.where(counts, occupancies[k], 0.0)),)
+
+    starts = _rows_at(logits, b, t, slot, stride_b, stride_t, stride_u)
+    outs = _rows_at(gradient, b, t, slot, out_b, out_t, out_u)
+    head, body, longest = tl.zeros([ROWS], tl.int32), vocabulary, vocabulary
+    if PEEL:
+        head, body, edges = peel(outs, vocabulary, OUT_ALIGN)
+        at_edges = tl.load(starts[:, None] + edges * stride_v, read & (edges < vocabulary), -INF)
+        starts, longest = starts + head * stride_v, vocabulary // OUT_ALIGN * OUT_ALIGN
+    if tl.max(counts.to(tl.int32)) != 0:
+        for first in range(0, longest, BLOCK * SLICES):
+            slices = load_slices(starts, counts & SOFTMAX, first, body, stride_v, BLOCK, ALIGN, SLICES)
+            tl.debug_barrier()  # Threads may share elements of a small tile.
+            for i in tl.static_range(SLICES):
+                column = i * BLOCK + tl.arange(0, BLOCK)[None, :]
+                value = _token_gradient(slices[i], column, head + first, node, spikes, bound, SOFTMAX)
+                pointers, exists = block_pointers(outs + head, first + i * BLOCK, body, out_v, BLOCK, OUT_ALIGN)
+                tl.store(pointers, value, written & exists)
     else:
-        in_label += boost
-    for start in range(0, vocabulary, BLOCK):
-        column = (start + tl.arange(0, BLOCK))[None, :]
-        value = tl.where(
-            column == blank, -in_blank[:, None], tl.where(column == token[:, None], -in_label[:, None], 0.0)
-        )
-        for k in tl.static_range(len(TABLE)):
-            if TABLE[k][2] > 0:
-                value = tl.where(column == blank - TABLE[k][2], -tl.where(read, occupancies[k], 0.0)[:, None], value)
-        if SOFTMAX:
-            pointers, exists = block_pointers(starts, start, vocabulary, stride_v, BLOCK, ALIGN)
-            x = tl.load(pointers, read[:, None] & exists, -INF)
-            value += tl.exp2(log2_softmax(x, peak, log_total)) * (in_all + boost)[:, None]
-        pointers, exists = block_pointers(outs, start, vocabulary, out_v, BLOCK, ALIGN)
-        if BLOCK * ROWS < 1024:  # Threads may share elements of a small tile.
-            tl.debug_barrier()
-        tl.store(pointers, tl.minimum(tl.maximum(value, -bound), bound) * factor, (slot < count)[:, None] & exists)
+        for first in range(0, longest, BLOCK):
+            pointers, exists = block_pointers(outs + head, first, body, out_v, BLOCK, OUT_ALIGN)
+            tl.store(pointers, (0.0 * factor)[:, None], written & exists)
+    if PEEL:
+        at_edges = _token_gradient(at_edges, edges, tl.zeros([ROWS], tl.int32), node, spikes, bound, SOFTMAX)
+        tl.debug_barrier()
+        tl.store(outs[:, None] + edges, at_edges, written & (edges < vocabulary))
+
     if DURATIONS > 0:
         WIDE: tl.constexpr = triton.next_power_of_2(DURATIONS)
-        lengths = starts + vocabulary.to(tl.int64) * stride_v
-        peak, log_total = normalisers(lengths, read, DURATIONS, stride_v, REAL, WIDE, 0)
-        pointers, exists = block_pointers(lengths, 0, DURATIONS, stride_v, WIDE, 0)
-        spent = (
-            tl.exp2(log2_softmax(tl.load(pointers, read[:, None] & exists, -INF), peak, log_total)) * in_all[:, None]
-        )
+        lengths = _rows_at(duration_logits, b, t, slot, duration_b, duration_t, duration_u)
+        peak, log_total = normalisers(lengths, counts, DURATIONS, duration_v, REAL, WIDE, 0)
+        pointers, exists = block_pointers(lengths, 0, DURATIONS, duration_v, WIDE, 0)
+        spent = tl.exp2(log2_softmax(tl.load(pointers, read & exists, -INF), peak, log_total)) * in_all[:, None]
         for k in tl.static_range(len(TABLE)):
-            spent -= tl.where(
-                read[:, None] & (tl.arange(0, WIDE) == TABLE[k][3])[None, :], occupancies[k][:, None], 0.0
-            )
-        pointers, exists = block_pointers(outs + vocabulary.to(tl.int64) * out_v, 0, DURATIONS, out_v, WIDE, 0)
+            spent -= tl.where(read & (tl.arange(0, WIDE) == TABLE[k][3])[None, :], occupancies[k][:, None], 0.0)
+        outs = _rows_at(duration_gradient, b, t, slot, duration_out_b, duration_out_t, duration_out_u)
+        pointers, exists = block_pointers(outs, 0, DURATIONS, duration_out_v, WIDE, 0)
         tl.debug_barrier()
-        tl.store(pointers, spent * factor, (slot < count)[:, None] & exists)
+        tl.store(pointers, spent * factor[:, None], written & exists)
 
 
 MAX_LANES = 512
+WARP, HALO = 32, 4
 OCCUPANCY_ROWS = 32
+MIN_PEELED = 64
+"""Shorter rows are mostly edges."""
 
 
-def logprobs_tile(vocabulary: int) -> tuple[int, int, int]:
-    """A program's nodes, its tokens at a time, and its warps. One warp reduces without barriers."""
-    block = power_of_two(vocabulary, 32, 2048)
-    return min(2048 // block, 16), block, 1
+def recursion_shape(nodes: int, steps: int) -> tuple[int, int]:
+    """The recursion's lanes, and how many make a group. Halos pay only for RNN-T, whose queues are short."""
+    haloed = ceil_div(nodes - HALO, WARP - HALO) * WARP
+    if steps == 2 and haloed <= MAX_LANES:
+        return power_of_two(haloed, WARP, MAX_LANES), WARP
+    lanes = power_of_two(nodes, min(WARP, MAX_LANES), MAX_LANES)
+    return lanes, lanes
 
 
-def gradient_tile(vocabulary: int, element_size: int) -> tuple[int, int, int]:
-    if vocabulary > 1024:
-        return (4, 1024, 4) if element_size == 2 else (1, 2048, 1)
-    block = power_of_two(vocabulary, 32, 1024)
-    return min((2048 if element_size == 2 else 1024) // block, 32), block, 1
+def logprobs_tile(columns: int, element_size: int, peels: bool) -> tuple[int, int, int, int]:
+    """A program's nodes, the tokens in a block, its blocks at a time, and its warps. One warp needs no barriers.
+
+    Narrow blocks give a row few threads, so that few repeat the work on its edges and its sums.
+    """
+    if peels or 64 < columns <= 256:
+        vector = 16 // element_size
+        block = power_of_two(ceil_div(columns, 8), 2 * vector, 32 * vector)
+        return 32 * vector // block, block, 8, 1
+    block = power_of_two(columns, 32, 2048)
+    return min(2048 // block, 16), block, 1, 1
+
+
+def gradient_tile(columns: int, element_size: int) -> tuple[int, int, int, int]:
+    """Like `logprobs_tile`. A thread has four vectors of one row."""
+    vector = 16 // element_size
+    block = power_of_two(ceil_div(columns, 4), 2 * vector, 128 * vector)
+    return max(32 * vector // block, 1), block, 4, max(block // (32 * vector), 1)
+
+
+def _access(vocabulary: int, rows: Tensor) -> tuple[int, bool, int]:
+    """How rows are best read or written: ALIGN, PEEL, and the most columns that a row's blocks must cover."""
+    align, vector = row_alignment(vocabulary, rows), 16 // rows.element_size()
+    if 0 < align < vector // 2 and vocabulary >= MIN_PEELED:
+        return vector, True, vocabulary // vector * vector
+    return align, False, vocabulary
+
+
+def _in_phase(logits: Tensor, result: Tensor, vector: int) -> bool:
+    """Whether each row of the logits is as far from a whole vector's start as the result's row is."""
+    gaps = [(logits.data_ptr() - result.data_ptr()) // logits.element_size()]
+    gaps += [ours - theirs for ours, theirs in zip(logits.stride(), result.stride(), strict=True)]
+    return logits.dtype == result.dtype and logits.stride(3) == 1 and not any(gap % vector for gap in gaps)
+
+
+def _duration_columns(rows: Tensor, config: TransducerConfig) -> Tensor:
+    return rows[..., config.vocabulary :] if config.durations else rows
 
 
 @functools.cache
@@ -258,27 +347,32 @@ def prepare(
 
 
 def arc_logprobs(
-    logits: Tensor, targets: Tensor, state: TransducerState, config: TransducerConfig, node_ids: Tensor | None = None
-) -> None:
-    """Fill a prepared state's norms, and its arcs with weights: all of them, or those of `node_ids`."""
-    (batch, max_frames, nodes, _), vocabulary = logits.shape, config.vocabulary
-    rows, block, warps = logprobs_tile(vocabulary if config.softmax else 0)
+    logits: Tensor, targets: Tensor, state: TransducerState, config: TransducerConfig, node_ids: Tensor | None = None,
+    duration_logits: Tensor | None = None,
+) -> None:  # fmt: skip
+    """Fill a prepared state's norms, and its arcs with weights: all of them, or those of `node_ids`.
+
+    Without `duration_logits`, any durations' columns follow the tokens'.
+    """
+    batch, max_frames, nodes, _ = logits.shape
+    durations = _duration_columns(logits, config) if duration_logits is None else duration_logits
+    align, peels, columns = _access(config.vocabulary, logits) if config.softmax else (0, False, 0)
+    rows, block, slices, warps = logprobs_tile(columns, logits.element_size(), peels)
     logprobs_kernel(
-        batch * max_frames * ceil_div(nodes, rows), warps, logits, targets, *state,
-        state.sizes if node_ids is None else node_ids, *logits.stride(),
+        batch * max_frames * ceil_div(nodes, rows), warps, logits, durations, targets, *state,
+        state.sizes if node_ids is None else node_ids, *logits.stride(), *durations.stride(),
         *_sizes(logits, targets, state, config), config.sigma, config.delay_penalty,
         _table(config.steps), len(config.durations), config.softmax, node_ids is not None,
-        row_alignment(vocabulary, logits), rows, block,
+        align, peels, rows, block, slices,
     )  # fmt: skip
 
 
 def _recurse(state: TransducerState, config: TransducerConfig, best: bool) -> tuple[Tensor, Tensor, Tensor]:
     """Return the losses, the nodes' alpha (and beta), and the inverse totals."""
-    steps, directions, max_frames = config.steps, 1 + config.needs_grad, state.norms.shape[1]
+    steps, directions, (batch, max_frames, positions, _) = config.steps, 1 + config.needs_grad, state.norms.shape
     sizes, scales, _, arcs = state
-    batch, cells = arcs.shape[:2]
-    lanes = power_of_two(cells * layout.SKEW, min(32, MAX_LANES), MAX_LANES)
-    strips = cells * layout.SKEW > lanes
+    lanes, group = recursion_shape(positions, len(steps))
+    strips = positions > lanes
     nodes = arcs.new_empty((directions * batch, _area(arcs), 2))
     edges = arcs.new_empty((directions * batch, max_frames + 1, 2)) if strips else nodes
     totals, losses = arcs.new_empty((batch, 2)), scales.new_empty((batch,))
@@ -286,7 +380,7 @@ def _recurse(state: TransducerState, config: TransducerConfig, best: bool) -> tu
     recursion_kernel(
         directions * batch, max(lanes // 32, 1), arcs, sizes, scales, nodes, edges, totals, losses,
         batch, max_frames, _area(arcs), 1 + config.fastemit, int(config.zero_infinity),
-        *_queues(steps), lanes, chunk, strips, best,
+        *_queues(steps), lanes, group, HALO, chunk, strips, best,
     )  # fmt: skip
     return losses, nodes, totals
 
@@ -315,16 +409,22 @@ def best_path(state: TransducerState, config: TransducerConfig, width: int) -> T
 
 def gradient(
     logits: Tensor, result: Tensor, grad_output: Tensor, targets: Tensor, state: TransducerState,
-    config: TransducerConfig, node_ids: Tensor | None = None,
+    config: TransducerConfig, node_ids: Tensor | None = None, durations: tuple[Tensor, Tensor] | None = None,
 ) -> None:  # fmt: skip
-    """Write the gradient into `result`, which may be the logits."""
-    (batch, max_frames, nodes, _), vocabulary = logits.shape, config.vocabulary
-    rows, block, warps = gradient_tile(vocabulary, logits.element_size())
+    """Write the gradient into `result`, which may be the logits. `durations` are the same pair for duration logits."""
+    batch, max_frames, nodes, _ = logits.shape
+    durations = durations or (_duration_columns(logits, config), _duration_columns(result, config))
+    out_align, peels, columns = _access(config.vocabulary, result)
+    if peels:
+        align = out_align if _in_phase(logits, result, out_align) else int(logits.stride(3) == 1)
+    else:
+        align = out_align = row_alignment(config.vocabulary, logits, result)
+    rows, block, slices, warps = gradient_tile(columns, logits.element_size())
     gradient_kernel(
-        batch * max_frames * ceil_div(nodes, rows), warps, logits, result, grad_output, targets, *state,
+        batch * max_frames * ceil_div(nodes, rows), warps, logits, result, *durations, grad_output, targets, *state,
         state.sizes if node_ids is None else node_ids,
-        *logits.stride(), *result.stride(), grad_output.stride(0), *_sizes(logits, targets, state, config),
-        config.fastemit, config.clamp, negligible_occupancy(logits),
+        *logits.stride(), *result.stride(), *durations[0].stride(), *durations[1].stride(), grad_output.stride(0),
+        *_sizes(logits, targets, state, config), config.fastemit, config.clamp, negligible_occupancy(logits),
         _table(config.steps), len(config.durations), config.softmax, node_ids is not None,
-        row_alignment(vocabulary, logits, result), rows, block,
+        align, out_align, peels, rows, block, slices,
     )  # fmt: skip

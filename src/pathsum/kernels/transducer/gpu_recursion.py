@@ -103,32 +103,28 @@ def _normalised(queue: "Queue") -> "Queue":
     return result
 
 
-@Kernel
-def recursion_kernel(
-    arcs: tl.tensor, sizes: tl.tensor, scales: tl.tensor,
-    nodes: tl.tensor, edges: tl.tensor, totals: tl.tensor, losses: tl.tensor,
-    batch: tl.int32, max_frames: tl.int32, area: tl.int64, factor: tl.float64, zero_infinity: tl.int32,
-    STAY: tl.constexpr, MOVE: tl.constexpr, STEPS: tl.constexpr,
-    LANES: tl.constexpr, CHUNK: tl.constexpr, STRIPS: tl.constexpr, BEST: tl.constexpr,
-) -> None:  # fmt: skip
-    """A program owns one utterance in one direction; beta is alpha of the mirrored lattice.
+@triton.jit
+def _renewed(queue: "Queue", owner: tl.tensor) -> "Queue":
+    result: "Queue" = ()
+    for j in tl.static_range(len(queue)):
+        result = result + (scaled.gather(queue[j], owner, 0),)
+    return result
 
-    What is on its way to later anti-diagonals waits in two queues of registers, so a step costs one
-    exchange between lanes whatever the table. More than LANES labels go strip by strip, through `edges`.
-    """
+
+@triton.jit
+def _sweep(
+    arcs: tl.tensor, nodes: tl.tensor, edges: tl.tensor, frames: tl.tensor, labels: tl.tensor, max_frames: tl.tensor,
+    backward: tl.tensor, STAY: tl.constexpr, MOVE: tl.constexpr, STEPS: tl.constexpr, LANES: tl.constexpr,
+    GROUP: tl.constexpr, HALO: tl.constexpr, CHUNK: tl.constexpr, STRIPS: tl.constexpr, BEST: tl.constexpr,
+) -> None:  # fmt: skip
+    """Fill one utterance's alpha, or its beta."""
     REAL: tl.constexpr = arcs.dtype.element_ty
-    b = (tl.program_id(0) % batch).to(tl.int64)
-    backward = tl.program_id(0) // batch
-    step = 1 - 2 * backward
-    frames, labels = tl.load(sizes + 2 * b), tl.load(sizes + 2 * b + 1)
-    arcs += b * area * STEPS
-    nodes += tl.program_id(0).to(tl.int64) * area * 2
-    edges += tl.program_id(0).to(tl.int64) * 2 * (max_frames + 1)
-    lane = tl.arange(0, LANES)
+    step, lane = 1 - 2 * backward, tl.arange(0, LANES)
+    place, in_halo = lane - lane // GROUP * HALO, (lane % GROUP < HALO) & (lane >= GROUP)
     for first in range(0, labels + 1, LANES):
-        u = first + lane
+        u = first + place
         column = tl.where(backward == 1, labels - u, u)
-        t = backward * frames - step * lane
+        t, is_own = backward * frames - step * place, (u <= labels) & ~in_halo
         stays = arcs + offset_of(t, column, max_frames, STEPS)
         moves = arcs + offset_of(t, column - backward, max_frames, STEPS)
         own_nodes = nodes + offset_of(t, column, max_frames, 2)
@@ -142,20 +138,47 @@ def recursion_kernel(
             for i in tl.static_range(CHUNK):
                 if STRIPS:
                     outside = scaled.load(edges + 2 * (n + i), 1, (first > 0) & (n + i <= frames))
-                moved = scaled.gather(move[0], tl.maximum(lane - 1, 0), 0)
+                moved = scaled.lower_neighbours(move[0], LANES, GROUP)
                 if STRIPS:
                     moved = scaled.choose(lane == 0, outside, moved)
                     due = n + i - 1 - lane
                     scaled.store(edges + 2 * due, 1, move[0], (lane == LANES - 1) & (due >= 0) & (due <= frames))
-                else:
-                    moved = (moved[0], tl.where(lane == 0, ZERO, moved[1]))
                 value = _combine(stay[0], moved, BEST)
-                scaled.store(own_nodes, SKEW, value, (u <= labels) & (t.to(tl.uint32) <= frames.to(tl.uint32)))
+                scaled.store(own_nodes, SKEW, value, is_own & (t.to(tl.uint32) <= frames.to(tl.uint32)))
                 stay, move = _push(stay, value, chunk[i][0], STAY, BEST), _push(move, value, chunk[i][1], MOVE, BEST)
                 t += step
                 own_nodes += step * (2 * SKEW)
+                if GROUP < LANES and (i + 1) % HALO == 0:
+                    owner = tl.where(in_halo, lane - HALO, lane)
+                    stay, move = _renewed(stay, owner), _renewed(move, owner)
             stay, move = _normalised(stay), _normalised(move)
         tl.debug_barrier()
+
+
+@Kernel
+def recursion_kernel(
+    arcs: tl.tensor, sizes: tl.tensor, scales: tl.tensor,
+    nodes: tl.tensor, edges: tl.tensor, totals: tl.tensor, losses: tl.tensor,
+    batch: tl.int32, max_frames: tl.int32, area: tl.int64, factor: tl.float64, zero_infinity: tl.int32,
+    STAY: tl.constexpr, MOVE: tl.constexpr, STEPS: tl.constexpr, LANES: tl.constexpr,
+    GROUP: tl.constexpr, HALO: tl.constexpr, CHUNK: tl.constexpr, STRIPS: tl.constexpr, BEST: tl.constexpr,
+) -> None:  # fmt: skip
+    """A program owns one utterance in one direction; beta is alpha of the mirrored lattice.
+
+    What is on its way to later anti-diagonals waits in two queues of registers, so a step costs one
+    exchange between lanes whatever the table. More than LANES labels go strip by strip, through `edges`.
+    If there are several groups, each begins with HALO lanes of the one before, and they meet only every HALO steps.
+    """
+    b = (tl.program_id(0) % batch).to(tl.int64)
+    backward = tl.program_id(0) // batch
+    frames, labels = tl.load(sizes + 2 * b), tl.load(sizes + 2 * b + 1)
+    arcs += b * area * STEPS
+    nodes += tl.program_id(0).to(tl.int64) * area * 2
+    edges += tl.program_id(0).to(tl.int64) * 2 * (max_frames + 1)
+    _sweep(
+        arcs, nodes, edges, frames, labels, max_frames, backward,
+        STAY, MOVE, STEPS, LANES, GROUP, HALO, CHUNK, STRIPS, BEST,
+    )  # fmt: skip
     if backward == 0:
         total = scaled.load(nodes + offset_of(frames, labels, max_frames, 2), SKEW, True)
         scaled.finalize_loss(total, False, factor, zero_infinity, losses + b, scales + b, totals + 2 * b)

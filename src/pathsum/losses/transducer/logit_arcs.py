@@ -13,20 +13,23 @@ from pathsum.losses.autograd import Tensors
 def full_logprobs(
     inputs: Tensors, constants: Tensors, batch: TargetBatch, state: TransducerState, config: TransducerConfig
 ) -> None:
-    (logits,), (targets,) = inputs, constants
-    kernels.load("transducer", logits.device).arc_logprobs(logits, targets, state, config)
+    """The inputs are the logits; for TDT they may be the tokens' and the durations'."""
+    (logits, *durations), (targets,) = inputs, constants
+    kernels.load("transducer", logits.device).arc_logprobs(logits, targets, state, config, None, *durations)
 
 
 def full_gradients(
     inputs: Tensors, constants: Tensors, state: TransducerState, grad_losses: Tensor, config: TransducerConfig
 ) -> list[Tensor]:
-    (logits,), (targets,) = inputs, constants
     if config.inplace:
-        logits = logits.detach()
-        torch.autograd.graph.increment_version(logits)
-    result = logits if config.inplace else gradient_like(logits)
-    kernels.load("transducer", logits.device).gradient(logits, result, grad_losses, targets, state, config)
-    return [result]
+        inputs = results = [each.detach() for each in inputs]
+        torch.autograd.graph.increment_version(results)
+    else:
+        results = [gradient_like(each) for each in inputs]
+    (logits, result), *durations = zip(inputs, results, strict=True)
+    backend = kernels.load("transducer", logits.device)
+    backend.gradient(logits, result, grad_losses, constants[0], state, config, None, *durations)
+    return results
 
 
 def pruned_logprobs(
@@ -57,8 +60,19 @@ def _may_overlap(tensor: Tensor) -> bool:
     return False
 
 
-def check_overwritable(logits: Tensor) -> None:
-    """Raise unless the gradient may be written over the logits.
+def _may_collide(one: Tensor, other: Tensor) -> bool:
+    """False for tensors with storages of their own, and for separate columns of the same rows."""
+    if one.untyped_storage().data_ptr() != other.untyped_storage().data_ptr() or one.numel() == 0:
+        return False
+    left, right = sorted((one, other), key=Tensor.data_ptr)
+    gap, rest = divmod(int(right.storage_offset() - left.storage_offset()), max(left.stride(3), 1))
+    if left.stride() != right.stride() or rest or gap < left.shape[3]:
+        return True
+    return _may_overlap(left.detach().as_strided((*left.shape[:3], gap + right.shape[3]), left.stride()))
+
+
+def check_overwritable(logits: Tensor, other: Tensor | None = None) -> None:
+    """Raise unless the gradient may be written over the logits, and leaves the `other` logits alone.
 
     The write raises their version, so autograd itself refuses any later step that saved them. These checks cover what
     it would miss, and say early what it would say late.
@@ -68,6 +82,8 @@ def check_overwritable(logits: Tensor) -> None:
         problem = "they are a leaf, or a view of one, whose values the caller keeps"
     elif _may_overlap(logits):
         problem = f"their strides {logits.stride()} let elements share memory"
+    elif other is not None and _may_collide(logits, other):
+        problem = "the token logits and the duration logits may share memory"
     elif hasattr(type(owner.grad_fn), "_saved_result"):
         problem = f"{owner.grad_fn.name()}, which made them, needs them for its own gradient"
     elif torch._C._autograd._top_saved_tensors_default_hooks(False) is not None:
