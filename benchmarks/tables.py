@@ -131,9 +131,8 @@ def speedups():
     """For each way of timing, a bar for each headline."""
     gpu = " or ".join(sorted({saved(f"{job}-cuda")["hardware"].split()[1] for job, _ in HEADLINES.values()}))
     columns = {
-        f"{gpu}, GPU time": ("cuda", "gpu_seconds"),
         f"{gpu}, wall time": ("cuda", "wall_seconds"),
-        "one CPU core": ("cpu", "wall_seconds"),
+        "one CPU core, wall time": ("cpu", "wall_seconds"),
     }
     return {
         title: [_against_fastest(saved(f"{job}-{device}"), case, clock) for job, case in HEADLINES.values()]

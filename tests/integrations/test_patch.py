@@ -56,7 +56,7 @@ def _unpatched_rnnt_and_exact_convolutions(monkeypatch):
 
 def step(model, batch, call=None, **options):
     model.zero_grad()
-    loss = (call or model)(**batch, **options).loss
+    loss = (model if call is None else call)(**batch, **options).loss
     loss.sum().backward()
     return loss.detach(), {name: each.grad.clone() for name, each in model.named_parameters() if each.grad is not None}
 
