@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from pathsum.losses.ctc import ctc_loss
@@ -67,6 +66,6 @@ def for_tdt(
     reduction: str = "mean",
     **_: Any,
 ) -> Tensor:
-    logits, targets = torch.cat([token_logits, duration_logits], -1), (labels, logit_lengths, label_lengths)
+    logits, targets = (token_logits, duration_logits), (labels, logit_lengths, label_lengths)
     losses = tdt_loss(logits, *targets, durations=durations, blank=blank_token_id, sigma=sigma, reduction="none")
     return reduce(losses, label_lengths, reduction)
