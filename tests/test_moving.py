@@ -5,10 +5,10 @@ import torch
 from torch.testing import assert_close
 
 import pathsum
+from benchmarks import peers
 
 TARGETS, LENGTHS = torch.tensor([[1, 2, 2, 4], [3, 1, 1, 1]]).int(), torch.tensor([[9, 7], [4, 2]]).int()
 BATCH = TARGETS, *LENGTHS
-NEMO = "nemo.collections.asr.parts.numba.rnnt_loss.rnnt_pytorch"
 
 
 def assert_same(ours, theirs, *shapes):
@@ -47,14 +47,19 @@ def test_torchaudios_alignment():
     ]
 
 
+@pytest.fixture
+def nemo():
+    return peers.nemo_transducers() or pytest.skip("needs NeMo")
+
+
 def nemo_loss(module, device="cpu"):
     return lambda x: module(x.to(device), *(each.long().to(device) for each in BATCH))
 
 
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
-def test_nemos_rnnt_loss(reduction):
+def test_nemos_rnnt_loss(nemo, reduction):
     ours = pathsum.nn.RNNTLoss(0, -1, reduction, fastemit_lambda=0.01)
-    theirs = pytest.importorskip(NEMO).RNNTLossNumba(0, reduction, 0.01, -1)
+    theirs = nemo.RNNTLossNumba(0, reduction, 0.01, -1)
     assert_same(lambda x: ours(x, *BATCH), nemo_loss(theirs), (2, 9, 5, 6))
 
 
@@ -74,9 +79,9 @@ def test_nemos_reductions(reduction, reduce):
 
 
 @pytest.mark.parametrize("variant", ["multi-blank", "TDT", "omega"])
-def test_nemos_variants(gpu, variant):
+def test_nemos_variants(gpu, nemo, variant):
     """NeMo has them for a GPU alone."""
-    nemo, durations = pytest.importorskip(NEMO), [0, 1, 2]
+    durations = [0, 1, 2]
     if variant == "multi-blank":
         ours = pathsum.nn.MultiblankRNNTLoss([2, 4], 8, sigma=0.05)
         theirs = nemo.MultiblankRNNTLossNumba(8, [2, 4], sigma=0.05)
