@@ -85,6 +85,7 @@ def rnnt_loss(
     Returns:
         A scalar, or B losses for "none"; float32, or float64 for float64 logits.
 
+    >>> import torch
     >>> rnnt_loss(torch.zeros(1, 4, 3, 5), [[1, 2]], [4], [2])  # 6 ln 5 − ln 10
     tensor(7.3540)
     """
@@ -119,6 +120,7 @@ def multiblank_rnnt_loss(
             as in NeMo: (2, 4) and the last blank give `[labels…, 4, 2, blank]`.
         sigma: taken off every arc's log-probability, which favours paths of few arcs.
 
+    >>> import torch
     >>> multiblank_rnnt_loss(torch.zeros(1, 2, 1, 2), [[]], [2], [0], [2]).exp()  # 1 / (1/4 + 1/2)
     tensor(1.3333)
     """
@@ -156,6 +158,7 @@ def tdt_loss(
         sigma: taken off every arc's log-probability, which favours paths of few arcs.
         clamp: applies to the tokens' columns only.
 
+    >>> import torch
     >>> tdt_loss(torch.zeros(1, 1, 2, 4), [[0]], [1], [1], [0, 1]).exp()  # two arcs of 1/4 each
     tensor(16.)
     """
