@@ -243,13 +243,13 @@ def test_mangled_tokens_and_lexicons_are_refused_or_give_columns(tmp_path):
 
 @pytest.mark.slow
 def test_the_shared_model_beats_greedy_decoding(shared, tmp_path):
-    scoring = pytest.importorskip("pathsum.speech.wer")
+    wer = pytest.importorskip("pathsum.speech.wer")
     assert main(["graph", "build", "--lm", str(shared / "graph" / "lm.arpa.gz"), "-o", str(tmp_path / "g")]) == 0
     clips = np.load(shared / "speech" / "emissions.npz")
     decoder, errors = Decoder(Graph.read(tmp_path / "g")), 0
-    for name, words in zip(clips, scoring.read_references(shared / "speech" / "text", list(clips)), strict=True):
+    for name, words in zip(clips, wer.read_references(shared / "speech" / "text", list(clips)), strict=True):
         (found,) = decoder.decode(torch.tensor(clips[name])[None])
-        errors += scoring.edit_distance(words, scoring.plain_words(found.text))
+        errors += wer.word_errors(words, wer.plain_words(found.text))
     assert errors < 56
 
 
