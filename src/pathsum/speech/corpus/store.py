@@ -116,8 +116,10 @@ class Store:
 
     def _is_ours(self, path: Path, result: Path, content: Content | None) -> bool:
         """In a folder that was copied, a file is ours if it is what its result gives."""
-        if writing.is_ours(path) or not path.is_file() or content is None:
-            return writing.is_ours(path)
+        if writing.is_ours(path):
+            return True
+        if content is None or not path.is_file():
+            return False
         with contextlib.suppress(OSError, ValueError):
             alignment = native.from_json(content, result)
             return path.read_bytes() == formats.render(alignment, path, content.get("name"), self._cache)
