@@ -132,6 +132,24 @@ class Vocabulary:
         return b"".join(self.piece_bytes[token] for token in tokens).decode(errors="replace")
 
     @functools.cached_property
+    def word_breaks(self) -> frozenset[int]:
+        """The tokens that end the word before them. Without separators or marks, each token stands alone."""
+        breaks = frozenset(self.word_starts if self.separator is None else [*self.word_starts, self.separator])
+        return breaks or frozenset(range(len(self.names))) - {self.blank}
+
+    def split_words(self, tokens: Iterable[int]) -> list[list[int]]:
+        """For each word, the positions of the tokens that spell it."""
+        words, has_ended = list[list[int]](), True
+        for position, token in enumerate(tokens):
+            has_ended |= token in self.word_breaks
+            if self.piece_bytes[token]:
+                if has_ended:
+                    words.append([])
+                words[-1].append(position)
+                has_ended = False
+        return words
+
+    @functools.cached_property
     def are_characters(self) -> bool:
         return not self.is_byte_level and all(len(name) == 1 for name in self.ordinary)
 
