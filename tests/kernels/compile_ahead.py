@@ -101,6 +101,11 @@ def decoding_calls():
     kernels.traceback(streams, tables, tables.arcs)
 
 
+def ngram_calls():
+    ids = torch.zeros(1, dtype=torch.long)
+    pathsum.kernels.load("ngram", torch.device("cuda")).advance(ids, ids, ids)
+
+
 def launches():
     """For each kernel, the warps and arguments of one launch for each of its types and constants."""
     names = [found.name for found in pkgutil.walk_packages(pathsum.kernels.__path__, "pathsum.kernels.")]
@@ -112,7 +117,7 @@ def launches():
         found[kernel][key] = warps, arguments
 
     Kernel.__call__, pathsum.kernels.backend = record, lambda device: "gpu"
-    for calls in (loss_calls, line_calls, joiner_calls, search_calls, decoding_calls):
+    for calls in (loss_calls, line_calls, joiner_calls, search_calls, ngram_calls, decoding_calls):
         calls()
     return {kernel: list(forms.values()) for kernel, forms in found.items()}
 

@@ -1,4 +1,4 @@
-"""From an ARPA file to a decoding graph: T ∘ min(det(L ∘ G))."""
+"""From an n-gram model to a decoding graph: T ∘ min(det(L ∘ G))."""
 
 import math
 import tempfile
@@ -8,16 +8,15 @@ from typing import NamedTuple
 
 from pathsum._core.errors import needs_extra
 from pathsum.kernels.wfst.layout import ILABEL
+from pathsum.text.ngram import NgramLM
 from pathsum.text.vocabulary import Vocabulary, folded, is_marker
-from pathsum.wfst.builder import lexicon, topology, unknown
-from pathsum.wfst.builder.grammar import Grammar
+from pathsum.wfst.builder import grammar, lexicon, topology, unknown
 from pathsum.wfst.fst import ConstFst, Fst
 from pathsum.wfst.graph import Graph
 from pathsum.wfst.io import openfst
 
 with needs_extra("graph"):
     import kaldifst
-    import kaldilm  # noqa: F401 (another process uses it)
 
 UNKNOWN_WORD = "<unk>"
 ACOUSTIC_SCALE = 2.0
@@ -56,7 +55,7 @@ def _match_case(words: list[str], pieces: tuple[str, ...]) -> tuple[str, ...]:
 
 
 def build(
-    arpa: Path,
+    path: Path,
     vocabulary: Vocabulary,
     spell: lexicon.Spell,
     *,
@@ -69,22 +68,25 @@ def build(
         if set(word) & set(" \t\r\n") or not lexicon.trimmed(spell(word), vocabulary.separator):
             raise ValueError(f"the word to add, {word!r}, must be one word that the lexicon or the tokens can spell")
     is_open = unknown_cost < math.inf and bool(vocabulary.ordinary)
+    lm = NgramLM(path, encoding=encoding)
+    if (total := lm.num_ngrams) > grammar.MAX_NGRAMS:
+        raise ValueError(f"{path}: has {total:,} n-grams, but a graph takes at most {grammar.MAX_NGRAMS:,}: prune it")
+    specials = lm.words[lm.bos_id], lm.words[lm.eos_id]
+    listed = [w for w in lm.words if w not in specials and w.casefold() not in (UNKNOWN_WORD, "[unk]", "<eps>")]
+    spellings = {word: lexicon.trimmed(spell(word), vocabulary.separator) for word in (*listed, *added)}
+    if not (kept := [word for word in listed if spellings[word]]):
+        example = next((f", such as {word[:40]!r}," for word in listed if not is_marker(word)), "")
+        raise ValueError(f"{path}: none of its words{example} can be spelled with these tokens")
+    known = set(map(folded, kept))
+    new = list({folded(word): word for word in added if folded(word) not in known}.values())
+    words = ["<eps>", *kept, *new, *[UNKNOWN_WORD] * is_open]
+    entries = [(word, spelling) for word, text in enumerate(kept + new, 1) for spelling in spellings[text]]
+    spelling = lexicon.to_fst(entries, vocabulary, len(words) - 1 if is_open else None, len(words))
+    model = grammar.to_fst(lm, kept, [ADDED_COST] * len(new) + [unknown_cost] * is_open)
     with tempfile.TemporaryDirectory(prefix="pathsum-") as name:
-        model = Grammar(arpa, Path(name), [ADDED_COST] * len(added) + [unknown_cost] * is_open, encoding)
-        listed = [word for word in model.words if word.casefold() not in (UNKNOWN_WORD, "[unk]", "<eps>")]
-        spellings = {word: lexicon.trimmed(spell(word), vocabulary.separator) for word in (*listed, *added)}
-        if not (kept := [word for word in listed if spellings[word]]):
-            example = next((f", such as {word[:40]!r}," for word in listed if not is_marker(word)), "")
-            raise ValueError(f"{arpa}: none of its words{example} can be spelled with these tokens")
-        known = set(map(folded, kept))
-        new = list({folded(word): i for i, word in enumerate(added) if folded(word) not in known}.values())
-        named = kept + [added[i] for i in new]
-        words = ["<eps>", *named, *[UNKNOWN_WORD] * is_open]
-        entries = [(word, spelling) for word, text in enumerate(named, 1) for spelling in spellings[text]]
-        spelling = lexicon.to_fst(entries, vocabulary, len(words) - 1 if is_open else None, len(words))
-        fst = _compose_lg(spelling, model.to_fst(kept, new + [len(added)] * is_open), Path(name))
+        fst = _compose_lg(spelling, model, Path(name))
     if not len(fst.finals):
-        raise ValueError(f"{arpa}: no sentence of the words that can be spelled is possible")
+        raise ValueError(f"{path}: no sentence of the words that can be spelled is possible")
     fst.arcs[fst.arcs[:, ILABEL] > lexicon.unknown_label(vocabulary), ILABEL] = 0
     if is_open:
         fst = unknown.with_spelling(fst, vocabulary, [spelling for _, spelling in entries])
