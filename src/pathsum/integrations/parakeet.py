@@ -10,15 +10,37 @@ import inspect
 from typing import Any
 
 import torch
-from torch import Tensor
-from transformers.models.parakeet.modeling_parakeet import ParakeetRNNTOutput
+from torch import Tensor, nn
+from transformers.models.parakeet.modeling_parakeet import ParakeetForRNNT, ParakeetRNNTOutput
 
 from pathsum.integrations import losses
 from pathsum.losses.transducer.joint import joint_rnnt_loss
+from pathsum.search import LinearJoiner, LSTMPredictor, TransducerDecoder
 
 ACTIVATIONS = {"relu": "relu", "tanh": "tanh", "sigmoid": "sigmoid", "linear": "none"}
 """transformers' names for those that the fused joiner has."""
 _PROBE_SCALE = 256.0
+
+
+def decoder_for(model: Any, **options: Any) -> TransducerDecoder:
+    """The search for a `ParakeetForRNNT` or `ParakeetForTDT`, with any options of `TransducerDecoder`.
+
+    It shares the model's weights, and takes `model.get_audio_features(...).pooler_output`.
+    """
+    found = (
+        [each for each in model.modules() if isinstance(each, ParakeetForRNNT)] if isinstance(model, nn.Module) else []
+    )
+    if len(found) != 1:
+        raise TypeError(f"model must be a ParakeetForRNNT or a ParakeetForTDT, not {type(model).__name__}")
+    config, layers, joint = found[0].config, found[0].decoder, found[0].joint
+    start = found[0].generation_config.decoder_start_token_id
+    return TransducerDecoder(
+        LSTMPredictor(layers.embedding, layers.lstm, layers.decoder_projector),
+        LinearJoiner(joint.head, ACTIVATIONS[config.hidden_act]) if config.hidden_act in ACTIVATIONS else joint,
+        blank=config.blank_token_id,
+        durations=getattr(config, "durations", None),
+        **{"max_symbols_per_frame": found[0].max_symbols_per_step, "start_token": start} | options,
+    )
 
 
 def _weight_and_bias(head: Any, like: Tensor) -> tuple[Tensor, Tensor | None]:

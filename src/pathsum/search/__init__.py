@@ -1,6 +1,16 @@
-"""Beam search: the fused step, a complete search, and the hook for Hugging Face's `generate`."""
+"""Searches: over transducers, with n-gram models, and as a hook for Hugging Face's `generate`."""
 
 from pathsum.search.huggingface import hf_beam_search
+from pathsum.search.transducer.decoder import TransducerDecoder, TransducerStream
+from pathsum.search.transducer.networks import LinearJoiner, LSTMPredictor, StatelessPredictor
 from pathsum.text.ngram import NgramLM
 
-__all__ = ["NgramLM", "hf_beam_search"]
+__all__ = [
+    "LSTMPredictor",
+    "LinearJoiner",
+    "NgramLM",
+    "StatelessPredictor",
+    "TransducerDecoder",
+    "TransducerStream",
+    "hf_beam_search",
+]

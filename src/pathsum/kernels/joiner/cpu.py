@@ -28,7 +28,7 @@ u = np.uint32
 
 
 @step
-def _activation(x: Lanes, activation: int, ones: Lanes) -> tuple[Lanes, Lanes]:
+def activate(x: Lanes, activation: int, ones: Lanes) -> tuple[Lanes, Lanes]:
     """The value and the slope."""
     if activation == TANH:
         small = exp2(where(x < 0.0, x, 0.0 - x) * (2 * LOG2_E))
@@ -70,7 +70,7 @@ def _hidden_kernel(
         position += frame // max_frames * nodes
         _drop(factors, seed, node_ids[row], 0, width, threshold, scale)
         for i in range(0, width, WIDTH):
-            value, _ = _activation(
+            value, _ = activate(
                 load(encoder, frame * width + i) + load(predictor, position * width + i), activation, ones
             )
             store(hidden, row * width + i, value * load(factors, i) if node_ids[row] >= 0 else ones * 0.0)
@@ -90,7 +90,7 @@ def _sums_kernel(
         frame, position = frame * width, (position + frame // max_frames * nodes) * width
         _drop(factors, seed, node_ids[row], first, last, threshold, scale)
         for i in range(first, last, WIDTH):
-            _, slope = _activation(load(encoder, frame + i) + load(predictor, position + i), activation, ones)
+            _, slope = activate(load(encoder, frame + i) + load(predictor, position + i), activation, ones)
             value = load(gradient, row * width + i) * slope * load(factors, i)
             store(encoder_sums, frame + i, load(encoder_sums, frame + i) + value)
             store(predictor_sums, position + i, load(predictor_sums, position + i) + value)

@@ -38,7 +38,7 @@ def _tile(table: tl.tensor, rows: tl.tensor, width: tl.tensor, first: tl.tensor,
 
 
 @triton.jit
-def _activation(x: tl.tensor, ACTIVATION: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """The value and the slope."""
     if ACTIVATION == TANH:
         small = tl.exp2(tl.abs(x) * (LOG2_E * -2))
@@ -85,7 +85,7 @@ def hidden_kernel(
     position = frame // max_frames * nodes + tl.maximum(node, 0) % nodes
     for first in range(0, tl.where((fills != 0) | (tl.max(node) >= 0), width, 0), BLOCK):
         x = tl.load(_tile(encoder, frame, width, first, BLOCK)).to(REAL)
-        value, _ = _activation(x + tl.load(_tile(predictor, position, width, first, BLOCK)).to(REAL), ACTIVATION)
+        value, _ = activate(x + tl.load(_tile(predictor, position, width, first, BLOCK)).to(REAL), ACTIVATION)
         if DROPS:
             value *= tl.where(_is_kept(seed, node, first, threshold, BLOCK), real(scale, REAL), 0.0)
         tl.store(
@@ -137,7 +137,7 @@ def _sum_line(
         row, is_held = _rows_of(spans, frame, u, along < end, start, count)
         value = tl.load(_tile(gradient, row, width, first, BLOCK), is_held[:, None], 0.0)
         y = tl.load(_tile(others, other, width, first, BLOCK), along[:, None] < end, 0.0)
-        _, slope = _activation(x + y.to(REAL), ACTIVATION)
+        _, slope = activate(x + y.to(REAL), ACTIVATION)
         if DROPS:
             slope *= tl.where(_is_kept(seed, frame * nodes + u, first, threshold, BLOCK), real(scale, REAL), 0.0)
         tile += tl.where(is_held[:, None], value.to(REAL) * slope, 0.0)

@@ -1,7 +1,6 @@
 """Checking a transducer call's arguments, which gives its config and its batch of targets."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
@@ -11,31 +10,7 @@ from pathsum._core.checks import IntsLike, as_float
 from pathsum._core.targets import TargetBatch, TargetLimits, as_padded_targets, pack_targets
 from pathsum.kernels.transducer.layout import TransducerConfig
 
-MAX_DURATION = 64
-MAX_DURATIONS = 16
 MAX_NODE_IDS = 2**31 - 2**16
-
-
-def _as_durations(name: str, values: Sequence[int] | Tensor, least: int) -> tuple[int, ...]:
-    if not hasattr(values, "__iter__"):
-        raise TypeError(f"{name} must be a list of whole numbers, not {values!r}")
-    durations = tuple(checks.int_in_range(f"{name}[{i}]", value, least, MAX_DURATION) for i, value in enumerate(values))
-    for i, duration in enumerate(durations):
-        if duration in durations[:i]:
-            raise ValueError(f"{name} holds {duration} twice")
-    if len(durations) > MAX_DURATIONS:
-        raise ValueError(f"{name} has {len(durations)} entries, but may have at most {MAX_DURATIONS}")
-    return durations
-
-
-def as_big_blanks(durations: Sequence[int]) -> tuple[int, ...]:
-    return _as_durations("big_blank_durations", durations, 2)
-
-
-def as_tdt_durations(durations: Sequence[int]) -> tuple[int, ...]:
-    if not any(found := _as_durations("durations", durations, 0)):
-        raise ValueError(f"durations is {list(found)}, but one must be above 0, or no path could end")
-    return found
 
 
 def check_pair(names: tuple[str, str], by_frame: Tensor, by_position: Tensor, last: str | None) -> None:

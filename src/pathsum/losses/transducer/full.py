@@ -7,8 +7,9 @@ from torch import Tensor
 
 from pathsum._core import checks, dispatch
 from pathsum._core.checks import IntsLike
+from pathsum._core.durations import as_big_blanks, as_tdt_durations
 from pathsum.losses.autograd import needs_grad
-from pathsum.losses.transducer.config import as_big_blanks, as_tdt_durations, make_batch, make_config
+from pathsum.losses.transducer.config import make_batch, make_config
 from pathsum.losses.transducer.logit_arcs import check_overwritable
 from pathsum.losses.transducer.op import transducer_loss
 

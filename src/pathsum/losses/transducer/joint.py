@@ -7,9 +7,10 @@ from torch import Tensor
 
 from pathsum._core import checks, dispatch
 from pathsum._core.checks import IntsLike
+from pathsum._core.durations import as_big_blanks, as_tdt_durations
 from pathsum.kernels.joiner.layout import ACTIVATIONS, JoinerConfig
 from pathsum.losses.autograd import needs_grad
-from pathsum.losses.transducer.config import as_big_blanks, as_tdt_durations, check_pair, make_batch, make_config
+from pathsum.losses.transducer.config import check_pair, make_batch, make_config
 from pathsum.losses.transducer.op import transducer_loss
 from pathsum.losses.transducer.ranges import as_ranges, within_ranges
 

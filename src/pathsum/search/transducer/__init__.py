@@ -1,0 +1,1 @@
+"""Greedy and beam search for RNN-T, multi-blank and TDT."""
