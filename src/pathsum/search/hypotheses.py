@@ -2,9 +2,15 @@
 
 import dataclasses
 import functools
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from pathsum.text.vocabulary import Vocabulary
+
+_PER_TOKEN = ("tokens", "frames", "durations", "confidences")
 
 
 class Word(NamedTuple):
@@ -32,10 +38,37 @@ class TimedHypothesis:
     """The log-probability, with the language model's share and any bonuses."""
     vocabulary: Vocabulary | None = dataclasses.field(default=None, repr=False, compare=False)
 
+    @staticmethod
+    def deferred(
+        rows: Callable[[], NDArray[np.int32]], score: float, vocabulary: Vocabulary | None
+    ) -> "TimedHypothesis":
+        """One whose lists are made when they are first read: making them all would take longer than a search.
+
+        `rows()` has a row for each token, with the four fields. The confidence is a float32's bits.
+        """
+        hypothesis = object.__new__(TimedHypothesis)
+        vars(hypothesis).update(_rows=rows, score=score, vocabulary=vocabulary)
+        return hypothesis
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            if name not in _PER_TOKEN or "_rows" not in vars(self):
+                raise AttributeError(f"'TimedHypothesis' object has no attribute {name!r}")
+            column = self._rows()[:, _PER_TOKEN.index(name)]
+            return vars(self).setdefault(name, (column.view(np.float32) if name == "confidences" else column).tolist())
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+
+    def _required_vocabulary(self) -> Vocabulary:
+        if self.vocabulary is None:
+            raise ValueError("a hypothesis has words and text only if its decoder was given `tokens`")
+        return self.vocabulary
+
     @functools.cached_property
     def words(self) -> list[Word]:
-        if (vocabulary := self.vocabulary) is None:
-            raise ValueError("a hypothesis has words and text only if its decoder was given `tokens`")
+        vocabulary = self._required_vocabulary()
         return [
             Word(
                 vocabulary.decode(self.tokens[i] for i in word),
@@ -48,4 +81,4 @@ class TimedHypothesis:
 
     @property
     def text(self) -> str:
-        return " ".join(word.text for word in self.words)
+        return self._required_vocabulary().text(self.tokens)

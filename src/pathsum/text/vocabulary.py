@@ -4,15 +4,17 @@ import dataclasses
 import functools
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Set
 from pathlib import Path
 
+from pathsum._core import checks
 from pathsum.text import symbols
 
 BLANKS = ("<blk>", "<blank>", "<b>", "<BLANK>", "<ctc_blank>", "<pad>", "[PAD]", "_")
 SEPARATORS = ("|", "<space>", " ")
 MAX_TOKENS = 1 << 20
 _SENTENCEPIECE_SPACE, _BYTE_LEVEL_SPACE, _WORDPIECE_CONTINUATION = "\u2581", "\u0120", "##"
+_UNKNOWN_LABELS = ("\u2047", "\u2581\u2047\u2581")  # How pyctcdecode stores <unk>.
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 # Byte-level BPE writes a printable byte as itself, and numbers the other bytes from U+0100.
 _UNPRINTABLE = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
@@ -33,6 +35,11 @@ def _is_byte_level(names: tuple[str, ...]) -> bool:
     """Alone, the mark of a space may be just a Maltese letter."""
     has_all_bytes = set(map(chr, _FROM_BYTE_LEVEL)) <= set(names)
     return has_all_bytes or any(name[1:] and name[0] == _BYTE_LEVEL_SPACE for name in names)
+
+
+def _usual_separators(names: tuple[str, ...]) -> tuple[str, ...]:
+    has_subwords = _is_byte_level(names) or any(name[1:] and name[0] == _SENTENCEPIECE_SPACE for name in names)
+    return () if has_subwords else SEPARATORS
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,10 +89,34 @@ class Vocabulary:
             raise ValueError(
                 f"{source}: has none of the usual blanks ({', '.join(BLANKS)}): give its token or column with --blank"
             )
-        has_subwords = _is_byte_level(names) or any(name[1:] and name[0] == _SENTENCEPIECE_SPACE for name in names)
-        if (separator_column := find(separator, () if has_subwords else SEPARATORS)) == blank_column:
+        if (separator_column := find(separator, _usual_separators(names))) == blank_column:
             raise ValueError(f"{source}: {names[blank_column]!r} cannot be both the blank and the separator")
         return Vocabulary(names + ("",) * (blank_column + 1 - len(names)), blank_column, separator_column)
+
+    @staticmethod
+    def from_tokens(tokens: "Iterable[str] | Vocabulary", blank: int | None = None) -> "Vocabulary":
+        """From a name for each column, as pyctcdecode takes them.
+
+        Unless it is given, the blank is the empty name, or a usual one such as <pad>, or else a further column.
+        """
+        if isinstance(tokens, Vocabulary):
+            if blank is not None and checks.blank_index(blank, len(tokens.names)) != tokens.blank:
+                raise ValueError(f"blank is {blank}, but that of the vocabulary is {tokens.blank}")
+            return tokens
+        if isinstance(tokens, str | Mapping | Set) or not isinstance(tokens, Iterable):
+            raise TypeError(f"tokens must be a list with a string for each column, not a {type(tokens).__name__}")
+        given = list(tokens)
+        for column, name in enumerate(given):
+            if not isinstance(name, str):
+                raise TypeError(f"tokens[{column}] must be a string, not {name!r}")
+        names = tuple("<unk>" if name in _UNKNOWN_LABELS else name for name in given)
+        checks.int_in_range("the number of tokens", len(names), 1, MAX_TOKENS)
+        if blank is None:
+            blank = next((names.index(name) for name in ("", *BLANKS) if name in names), len(names))
+        names += ("",) * (blank == len(names))
+        blank = checks.blank_index(blank, len(names))
+        separators = (names.index(name) for name in _usual_separators(names) if name in names)
+        return Vocabulary(names, blank, next((column for column in separators if column != blank), None))
 
     @functools.cached_property
     def ordinary(self) -> dict[str, int]:
@@ -148,6 +179,15 @@ class Vocabulary:
                 words[-1].append(position)
                 has_ended = False
         return words
+
+    @functools.cached_property
+    def _spaced_bytes(self) -> tuple[bytes, ...]:
+        return tuple(b"\0" * (token in self.word_breaks) + piece for token, piece in enumerate(self.piece_bytes))
+
+    def text(self, tokens: Iterable[int]) -> str:
+        """The words that the tokens spell, with a space between them."""
+        words = b"".join(map(self._spaced_bytes.__getitem__, tokens)).split(b"\0")
+        return b" ".join(filter(None, words)).decode(errors="replace")
 
     @functools.cached_property
     def are_characters(self) -> bool:

@@ -1,0 +1,1 @@
+"""Shallow fusion: what a language model, a lexicon and boosted phrases add to a hypothesis for each token."""

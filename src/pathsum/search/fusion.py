@@ -1,0 +1,208 @@
+"""Shallow fusion: a language model, a lexicon and boosted phrases, prepared for the CTC and transducer searches."""
+
+import os
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from pathsum import kernels
+from pathsum._core import checks, reading
+from pathsum.kernels.fusion import layout
+from pathsum.kernels.fusion.layout import FusionTables
+from pathsum.search.phrases import Boost, PhraseList, phrase_lists
+from pathsum.text.ngram import NgramLM
+from pathsum.text.spelling import Spelling
+from pathsum.text.vocabulary import Vocabulary, folded, is_marker
+
+LanguageModel = NgramLM | str | os.PathLike[str]
+Lexicon = Iterable[str] | str | os.PathLike[str]
+Array = NDArray[Any]
+
+LM_WEIGHT, WORD_BONUS, UNKNOWN_PENALTY, BOOST_WEIGHT = 0.5, 1.5, 1.0, 1.0
+MAX_TEXT_BYTES = 1 << 26
+"""Of a model's words, or of one call's phrases."""
+CACHED_CALLS = 4
+
+
+class Prepared(NamedTuple):
+    tables: FusionTables
+    start: Tensor
+    """B×3 int32, on the host: each utterance's first state."""
+
+
+def _read_lexicon(lexicon: Lexicon) -> list[str]:
+    """A file's words are the first fields of its lines."""
+    if isinstance(lexicon, str | os.PathLike):
+        with reading.open_compressed(Path(lexicon)) as file:
+            return [fields[0].decode() for _, fields in reading.fields_by_line(file)]
+    words = list(lexicon)
+    for word in words:
+        if not isinstance(word, str):
+            raise TypeError(f"lexicon must hold words, not {word!r}")
+    return words
+
+
+def _is_over_tokens(lm: NgramLM, vocabulary: Vocabulary) -> bool:
+    """Nearly all its words are tokens, and one of them marks where words begin or end."""
+    names = {folded(name): token for token, name in enumerate(vocabulary.names)}
+    tokens = [
+        names.get(folded(word)) for word in lm.words[: 2 * len(names) + 100] if not is_marker(word) or word in names
+    ]
+    marks_words = any(token in vocabulary.word_breaks for token in tokens)
+    return marks_words and tokens.count(None) <= len(tokens) // 10
+
+
+def _as_text(name: str, joined: bytes) -> Array:
+    if len(joined) > MAX_TEXT_BYTES:
+        raise ValueError(f"{name} has {len(joined):,} bytes of text, but may have at most {MAX_TEXT_BYTES:,}")
+    return np.frombuffer(joined, np.uint8)
+
+
+class ShallowFusion:
+    """Makes the tables that `kernels.fusion` reads. The arguments are those of `CTCDecoder`."""
+
+    def __init__(
+        self,
+        vocabulary: Vocabulary,
+        lm: LanguageModel | None = None,
+        lexicon: Lexicon | None = None,
+        *,
+        lm_weight: float = LM_WEIGHT,
+        word_bonus: float = WORD_BONUS,
+        unknown_penalty: float = UNKNOWN_PENALTY,
+        boost_weight: float = BOOST_WEIGHT,
+    ) -> None:
+        self.lm_weight = checks.as_float("lm_weight", lm_weight)
+        self.word_bonus = checks.as_float("word_bonus", word_bonus, -np.inf)
+        self.unknown_penalty = checks.as_float("unknown_penalty", unknown_penalty)
+        self.boost_weight = checks.as_float("boost_weight", boost_weight)
+        if not isinstance(lm, NgramLM | str | os.PathLike | None):
+            raise TypeError(f"lm must be an NgramLM or its file, not {type(lm).__name__}")
+        self.vocabulary, self.lm = vocabulary, lm if lm is None or isinstance(lm, NgramLM) else NgramLM(lm)
+        self.mode = 0
+        if self.lm is not None:
+            self.mode = layout.TOKEN_LM if _is_over_tokens(self.lm, vocabulary) else layout.WORD_LM
+        lm_words = self.lm.words if self.lm is not None and self.mode & layout.WORD_LM else ()
+        listed = [word for word in _read_lexicon(lexicon) if not is_marker(word)] if lexicon is not None else None
+        self.spelling = Spelling(vocabulary, any("-" in word.strip("-") for word in listed or lm_words))
+        self._lexicon = None if listed is None else set(self.spelling.join(listed).replace(b"\0", b" ").split())
+        self._words = self._word_trie(lm_words)
+        self._segments = self._segment_table()
+        self._on_device: dict[torch.device, FusionTables] = {}
+        self._phrases: dict[tuple[torch.device, tuple[PhraseList, ...]], Tensor] = {}
+
+    def _word_trie(self, lm_words: Sequence[str]) -> Array:
+        """An unknown word starts out like the model's <unk>, or its rarest word."""
+        unigrams, unknown_score = np.zeros(0), 0.0
+        if self.lm is not None:
+            log_probs = self.lm.to("cpu").log_probs(0).numpy().clip(layout.MIN_LOG_PROB)
+            unigrams = self.lm_weight * log_probs + self.word_bonus
+            unknown_score = self.lm_weight * float(log_probs.min(initial=0, where=log_probs > -200))
+        texts = self.spelling.join(lm_words).split(b"\0")
+        entries = [(texts[i], i) for i, word in enumerate(lm_words) if texts[i] and not is_marker(word)]
+        if lm_words:
+            self._check_spellable("lm", (text for text, _ in entries))
+        if self._lexicon is not None:
+            self._check_spellable("lexicon", self._lexicon)
+            entries = [entry for entry in entries if entry[0] in self._lexicon]
+            entries += [(text, layout.UNKNOWN) for text in sorted(self._lexicon - {text for text, _ in entries})]
+        self.mode |= layout.WORDS * bool(entries)
+        ids, as_unknown = (
+            np.array([i for _, i in entries], np.int32),
+            (unknown_score + self.word_bonus) * bool(lm_words),
+        )
+        trie: Array = np.zeros((1, layout.ROW), np.int32)
+        if entries:
+            trie = kernels.on_host("fusion.cpu_tables").word_trie(
+                _as_text("the vocabulary of words", b"".join(text + b"\0" for text, _ in entries)),
+                ids,
+                np.append(unigrams, as_unknown)[ids],
+                as_unknown if self._lexicon is None else -np.inf,
+                -self._letter_penalty,
+            )
+        header = [layout.LM_WEIGHT, layout.WORD_BONUS, layout.UNKNOWN_SCORE]
+        trie.view(np.float32)[0, header] = self.lm_weight, self.word_bonus, unknown_score
+        return trie
+
+    def _check_spellable(self, name: str, words: Iterable[bytes]) -> None:
+        if not any(map(self.spelling.can_spell, words)):
+            raise ValueError(f"{name} has no word that the tokens can spell, in any letter case")
+
+    @property
+    def _letter_penalty(self) -> float:
+        return self.unknown_penalty if self.mode & layout.WORD_LM and self._lexicon is None else 0.0
+
+    def _token_words(self) -> list[int]:
+        """Each token's id in a model over tokens: that of its name, or else of its name in another letter case."""
+        if self.lm is None or not self.mode & layout.TOKEN_LM:
+            return [layout.UNSCORED] * len(self.vocabulary.names)
+        ids = {folded(word): i for i, word in enumerate(self.lm.words)} | {w: i for i, w in enumerate(self.lm.words)}
+        found = []
+        for token, (name, segments) in enumerate(zip(self.vocabulary.names, self.spelling.segments, strict=True)):
+            is_spoken = any(text for _, text in segments) or token in self.vocabulary.word_breaks
+            word = ids.get(name, ids.get(folded(name), layout.UNKNOWN if is_spoken else layout.UNSCORED))
+            is_special = token == self.vocabulary.blank or word in (self.lm.bos_id, self.lm.eos_id, self.lm.unk_id)
+            found.append(layout.UNSCORED if is_special else word)
+        return found
+
+    def _segment_table(self) -> Array:
+        by_token = self.spelling.segments
+        segments, following = [first for first, *_ in by_token], [0] * len(by_token)
+        for token, (_, *others) in enumerate(by_token):
+            row = token
+            for segment in others:
+                following[row] = row = len(segments)
+                segments.append(segment)
+                following.append(0)
+        table, letters = np.zeros((len(segments), layout.ROW), np.int32), layout.LETTERS.tolist()
+        table.view(np.uint64)[:, :2] = np.array([layout.key_and_power(text) for _, text in segments], np.uint64)
+        scores = [-self._letter_penalty * sum(letters[byte] for byte in text) for _, text in segments]
+        table.view(np.float32)[:, layout.SPELLING_SCORE] = scores if self._lexicon is None else -np.inf
+        table[:, layout.STARTS_WORD], table[:, layout.NEXT] = [starts for starts, _ in segments], following
+        table[: len(by_token), layout.TOKEN_WORD] = self._token_words()
+        return table
+
+    def _phrase_trie(self, lists: Sequence[PhraseList]) -> Array:
+        phrases = [phrase for each in lists for phrase in each.phrases]
+        joined = self.spelling.join(phrases)
+        text, builder = _as_text("boost", joined), kernels.on_host("fusion.cpu_tables")
+        letters = builder.count_letters(text)
+        if len(letters) != len(phrases):
+            raise ValueError(f"boost has the phrase {next(each for each in phrases if chr(0) in each)!r}, with a NUL")
+        if (index := self.spelling.find_unspellable(joined) if letters.all() else letters.argmin()) is not None:
+            raise ValueError(f"boost has the phrase {phrases[index]!r}, which the tokens cannot spell")
+        if self._lexicon is not None:
+            for phrase, words in zip(phrases, joined.split(b"\0"), strict=False):
+                if not self._lexicon.issuperset(words.split()):
+                    raise ValueError(f"boost has the phrase {phrase!r}, with a word that the lexicon lacks")
+        sizes = [len(each.phrases) for each in lists]
+        parts = zip(lists, np.split(letters, np.cumsum(sizes)[:-1]), strict=True)
+        bonuses = np.concatenate([each.bonuses_for(part, self.boost_weight) for each, part in parts])
+        owners = np.repeat(np.arange(len(lists)), sizes)
+        return builder.phrase_trie(text, owners, len(lists), bonuses, self._words, self._letter_penalty)  # type: ignore[no-any-return]
+
+    def _tables(self, device: torch.device) -> FusionTables:
+        if device not in self._on_device:
+            lm = torch.zeros(8, dtype=torch.int64, device=device) if self.lm is None else self.lm.to(device).table
+            segments, words = (torch.from_numpy(table).to(device) for table in (self._segments, self._words))
+            self._on_device[device] = FusionTables(lm, segments, words, words, self.mode)
+        return self._on_device[device]
+
+    def prepare(self, boost: Boost | None, batch: int, device: torch.device) -> Prepared:
+        """The tables for one call. Only `phrases` differs between calls, and the last few are kept."""
+        tables, (lists, chosen) = self._tables(device), phrase_lists(boost, batch)
+        start = np.full((batch, 3), layout.ROOT, np.int32)
+        start[:, 0] = 0 if self.lm is None else self.lm.start_state
+        if lists:
+            if (phrases := self._phrases.get((device, lists))) is None:
+                phrases = torch.from_numpy(self._phrase_trie(lists)).to(device)
+                # Replaced and never changed, so that threads need no lock.
+                self._phrases = dict([*self._phrases.items(), ((device, lists), phrases)][-CACHED_CALLS:])
+            tables = tables._replace(phrases=phrases, mode=tables.mode | layout.PHRASES)
+            start[:, 2] += chosen
+        return Prepared(tables, torch.from_numpy(start))
