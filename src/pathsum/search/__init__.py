@@ -1,11 +1,14 @@
 """Searches: over transducers, with n-gram models, and as a hook for Hugging Face's `generate`."""
 
+from pathsum.search.ctc import CTCDecoder, CTCStream
 from pathsum.search.huggingface import hf_beam_search
 from pathsum.search.transducer.decoder import TransducerDecoder, TransducerStream
 from pathsum.search.transducer.networks import LinearJoiner, LSTMPredictor, StatelessPredictor
 from pathsum.text.ngram import NgramLM
 
 __all__ = [
+    "CTCDecoder",
+    "CTCStream",
     "LSTMPredictor",
     "LinearJoiner",
     "NgramLM",

@@ -27,6 +27,7 @@ LM_WEIGHT, WORD_BONUS, UNKNOWN_PENALTY, BOOST_WEIGHT = 0.5, 1.5, 1.0, 1.0
 MAX_TEXT_BYTES = 1 << 26
 """Of a model's words, or of one call's phrases."""
 CACHED_CALLS = 4
+HOST = torch.device("cpu")
 
 
 class Prepared(NamedTuple):
@@ -92,15 +93,16 @@ class ShallowFusion:
         self.spelling = Spelling(vocabulary, any("-" in word.strip("-") for word in listed or lm_words))
         self._lexicon = None if listed is None else set(self.spelling.join(listed).replace(b"\0", b" ").split())
         self._words = self._word_trie(lm_words)
-        self._segments = self._segment_table()
-        self._on_device: dict[torch.device, FusionTables] = {}
-        self._phrases: dict[tuple[torch.device, tuple[PhraseList, ...]], Tensor] = {}
+        table = torch.zeros(8, dtype=torch.int64, device=HOST) if self.lm is None else self.lm.to(HOST).table
+        segments, words = torch.from_numpy(self._segment_table()), torch.from_numpy(self._words)
+        self._on_device = {HOST: FusionTables(table, segments, words, words, self.mode)}
+        self._phrases: dict[tuple[PhraseList, ...], dict[torch.device, Tensor]] = {}
 
     def _word_trie(self, lm_words: Sequence[str]) -> Array:
         """An unknown word starts out like the model's <unk>, or its rarest word."""
         unigrams, unknown_score = np.zeros(0), 0.0
         if self.lm is not None:
-            log_probs = self.lm.to("cpu").log_probs(0).numpy().clip(layout.MIN_LOG_PROB)
+            log_probs = self.lm.to(HOST).log_probs(0).numpy().clip(layout.MIN_LOG_PROB)
             unigrams = self.lm_weight * log_probs + self.word_bonus
             unknown_score = self.lm_weight * float(log_probs.min(initial=0, where=log_probs > -200))
         texts = self.spelling.join(lm_words).split(b"\0")
@@ -186,23 +188,29 @@ class ShallowFusion:
         owners = np.repeat(np.arange(len(lists)), sizes)
         return builder.phrase_trie(text, owners, len(lists), bonuses, self._words, self._letter_penalty)  # type: ignore[no-any-return]
 
-    def _tables(self, device: torch.device) -> FusionTables:
+    def on_device(self, tables: FusionTables, device: torch.device) -> FusionTables:
+        """Tables that `prepare` made on the host. The model, and phrases that are still kept, are copied only once."""
         if device not in self._on_device:
-            lm = torch.zeros(8, dtype=torch.int64, device=device) if self.lm is None else self.lm.to(device).table
-            segments, words = (torch.from_numpy(table).to(device) for table in (self._segments, self._words))
+            lm = tables.lm.to(device) if self.lm is None else self.lm.to(device).table
+            segments, words = tables.segments.to(device), tables.words.to(device)
             self._on_device[device] = FusionTables(lm, segments, words, words, self.mode)
-        return self._on_device[device]
+        if not tables.mode & layout.PHRASES:
+            return self._on_device[device]
+        copies = next((each for each in self._phrases.values() if each[HOST] is tables.phrases), {})
+        if device not in copies:
+            copies[device] = tables.phrases.to(device)
+        return self._on_device[device]._replace(phrases=copies[device], mode=tables.mode)
 
-    def prepare(self, boost: Boost | None, batch: int, device: torch.device) -> Prepared:
+    def prepare(self, boost: Boost | None, batch: int, device: torch.device = HOST) -> Prepared:
         """The tables for one call. Only `phrases` differs between calls, and the last few are kept."""
-        tables, (lists, chosen) = self._tables(device), phrase_lists(boost, batch)
+        tables, (lists, chosen) = self._on_device[HOST], phrase_lists(boost, batch)
         start = np.full((batch, 3), layout.ROOT, np.int32)
         start[:, 0] = 0 if self.lm is None else self.lm.start_state
         if lists:
-            if (phrases := self._phrases.get((device, lists))) is None:
-                phrases = torch.from_numpy(self._phrase_trie(lists)).to(device)
+            if (copies := self._phrases.get(lists)) is None:
+                copies = {HOST: torch.from_numpy(self._phrase_trie(lists))}
                 # Replaced and never changed, so that threads need no lock.
-                self._phrases = dict([*self._phrases.items(), ((device, lists), phrases)][-CACHED_CALLS:])
-            tables = tables._replace(phrases=phrases, mode=tables.mode | layout.PHRASES)
+                self._phrases = dict([*self._phrases.items(), (lists, copies)][-CACHED_CALLS:])
+            tables = tables._replace(phrases=copies[HOST], mode=tables.mode | layout.PHRASES)
             start[:, 2] += chosen
-        return Prepared(tables, torch.from_numpy(start))
+        return Prepared(self.on_device(tables, device), torch.from_numpy(start))

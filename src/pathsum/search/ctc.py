@@ -1,0 +1,221 @@
+"""CTC prefix beam search, with a language model, a lexicon and boosted phrases."""
+
+import functools
+import math
+import warnings
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from pathsum import kernels
+from pathsum._core import checks, dispatch
+from pathsum.kernels.prefix import layout
+from pathsum.ops.topk import with_contiguous_rows
+from pathsum.search import fusion
+from pathsum.search.ctc_paths import EMPTY, Path, Rows
+from pathsum.search.hypotheses import TimedHypothesis
+from pathsum.search.phrases import Boost
+from pathsum.text.vocabulary import Vocabulary
+
+BEAM_THRESHOLD = 20.0
+HANDICAP = 10.0
+CHUNK_FRAMES = 4096
+"""Longer input is searched in chunks, which bounds the back-pointers' memory."""
+MAX_FRAMES = 2**31 - 1
+
+
+class CTCDecoder:
+    """Prefix beam search over a CTC model's characters or subwords, on the scores' device.
+
+    A hypothesis's score is log P(tokens) + `lm_weight` × log P(words) + `word_bonus` × their number + its phrases'
+    bonuses, in natural logarithms. P(tokens) sums the alignments that stayed in the beam. So with a wide beam and
+    nothing else, the score is minus `ctc_loss`.
+
+    Args:
+        tokens: a string for each column of the scores. "|" or " " separates words, or else "▁", "Ġ" or "##" marks them.
+        lm: an `NgramLM` or its file, over words in any letter case, or over these tokens.
+        beam_size: how many prefixes are kept, and so the most hypotheses.
+        blank: its column. By default that of "" or of a usual name such as <pad>, or else one after the last token.
+        lexicon: the only words allowed, or a file with one at the start of each line.
+        lm_weight, word_bonus: as above; pyctcdecode's `alpha` and `beta`.
+        unknown_penalty: a word that `lm` lacks counts as its rarest word, and loses this for each letter.
+        boost_weight: a boosted phrase's bonus for each letter.
+        beam_threshold: hypotheses further than this below the best are dropped. By default 20 with `lm`, `lexicon` or
+            `boost`, and otherwise none is.
+
+    Example:
+        >>> decoder = CTCDecoder(["", " ", "a", "c", "p", "t"])
+        >>> probs = torch.tensor([[0, 0, 0, 1, 0, 0], [0, 0, 1, 0, 0, 0], [0, 0, 0, 0, 0.3, 0.7]])
+        >>> [(each.text, round(each.score, 2)) for each in decoder.decode(probs.log()[None])[0]]
+        [('cat', -0.36), ('cap', -1.2)]
+        >>> decoder.decode(probs.log()[None], boost=["Cap"])[0][0].words
+        [Word(text='cap', start=0, end=3, confidence=0.766...)]
+    """
+
+    def __init__(
+        self,
+        tokens: Iterable[str] | Vocabulary,
+        lm: fusion.LanguageModel | None = None,
+        beam_size: int = 16,
+        *,
+        blank: int | None = None,
+        lexicon: fusion.Lexicon | None = None,
+        lm_weight: float = fusion.LM_WEIGHT,
+        word_bonus: float = fusion.WORD_BONUS,
+        unknown_penalty: float = fusion.UNKNOWN_PENALTY,
+        boost_weight: float = fusion.BOOST_WEIGHT,
+        beam_threshold: float | None = None,
+    ) -> None:
+        self.vocabulary = Vocabulary.from_tokens(tokens, blank)
+        self.beam_size = checks.int_in_range("beam_size", beam_size, 1, layout.MAX_BEAM_SIZE)
+        is_finite = beam_threshold not in (None, math.inf)
+        self.beam_threshold = checks.as_float("beam_threshold", beam_threshold or 0) if is_finite else beam_threshold
+        self.fusion = fusion.ShallowFusion(
+            self.vocabulary,
+            lm,
+            lexicon,
+            lm_weight=lm_weight,
+            word_bonus=word_bonus,
+            unknown_penalty=unknown_penalty,
+            boost_weight=boost_weight,
+        )
+
+    def decode(
+        self, log_probs: Tensor, lengths: checks.IntsLike | None = None, boost: Boost | None = None
+    ) -> list[list[TimedHypothesis]]:
+        """For each utterance, its hypotheses, best first. There is always one.
+
+        Args:
+            log_probs: B×T×V log-probabilities.
+            lengths: B numbers of frames; by default T.
+            boost: words and phrases to favour, in any letter case: one list for all utterances, or a list for each. A
+                dict in place of a list gives each phrase its whole bonus.
+        """
+        checks.check_scores("log_probs", log_probs, (3,), "B×T×V")
+        return self.open(len(log_probs), boost)._search("log_probs", log_probs, lengths, True)  # noqa: SLF001
+
+    def open(self, batch_size: int = 1, boost: Boost | None = None) -> "CTCStream":
+        """A search of `batch_size` utterances whose frames arrive in chunks."""
+        return CTCStream(self, checks.int_in_range("batch_size", batch_size, 0), boost)
+
+
+def _rows_of(origin: Path, carried: int, tokens: Rows, b: int, slot: int, count: int) -> Rows:
+    return origin.extended(carried, tokens[b, slot, 0, :count][::-1]).rows()
+
+
+class CTCStream:
+    """From `CTCDecoder.open`. However the frames are cut, `finish` gives what `decode` gives.
+
+    It keeps the beam and its hypotheses' tokens, and nothing for each frame.
+    """
+
+    def __init__(self, decoder: CTCDecoder, batch_size: int, boost: Boost | None) -> None:
+        self._decoder, self._prepared = decoder, decoder.fusion.prepare(boost, batch_size)
+        self._tables = {fusion.HOST: self._prepared.tables}
+        self._beams = layout.first_beams(self._prepared.start.numpy(), decoder.beam_size)
+        self._frames = np.zeros(batch_size, np.int64)
+        self._paths = [[EMPTY]] * batch_size
+        """For each utterance, each state's."""
+        self._result: list[list[TimedHypothesis]] | None = None
+
+    def advance(self, chunk: Tensor, lengths: checks.IntsLike | None = None) -> list[list[TimedHypothesis]]:
+        """Search B×T×V further log-probabilities, and return each utterance's hypotheses so far.
+
+        Their scores include an estimate for the unfinished word, and a share of an unfinished phrase's bonus.
+        """
+        checks.check_scores("chunk", chunk, (3,), "B×T×V")
+        if self._result is not None:
+            raise ValueError("the stream is finished: open another")
+        return self._search("chunk", chunk, lengths, False)
+
+    def finish(self) -> list[list[TimedHypothesis]]:
+        """End the utterances, and return their hypotheses."""
+        if self._result is None:
+            nothing = torch.empty(len(self._beams), 0, len(self._decoder.vocabulary.names))
+            self._result = self._search("chunk", nothing, None, True)
+        return self._result
+
+    def _search(
+        self, name: str, scores: Tensor, lengths: checks.IntsLike | None, is_final: bool
+    ) -> list[list[TimedHypothesis]]:
+        (batch, frames, columns), names = scores.shape, self._decoder.vocabulary.names
+        if batch != len(self._beams):
+            raise ValueError(f"{name} has {batch} utterances, but the stream has {len(self._beams)}")
+        if columns != len(names):
+            raise ValueError(f"{name} has {columns} columns, but there are {len(names)} tokens, with the blank")
+        counts = (
+            np.full(batch, frames) if lengths is None else checks.lengths_on_host("lengths", lengths, batch, frames)
+        )
+        if (self._frames + counts).max(initial=0) > MAX_FRAMES:
+            raise ValueError(f"a stream may have at most {MAX_FRAMES:,} frames")
+        scores, longest = dispatch.to_backend(scores.detach()), int(counts.max(initial=0))
+        if scores.is_cuda and self._decoder.beam_size > layout.MAX_GPU_BEAM_SIZE:
+            warnings.warn(f"a beam_size above {layout.MAX_GPU_BEAM_SIZE} is searched on the CPU", stacklevel=3)
+            scores = scores.cpu()
+        for first in range(0, max(longest, 1), CHUNK_FRAMES):
+            end = min(first + CHUNK_FRAMES, longest)
+            is_last = is_final and end == longest
+            paths = self._search_chunk(scores[:, first:end], (counts - first).clip(0, end - first), is_last)
+            if not is_last:
+                self._extend_paths(paths)
+        return self._hypotheses(paths if is_final else None)
+
+    def _search_chunk(self, scores: Tensor, counts: NDArray[Any], is_final: bool) -> layout.Paths:
+        decoder = self._decoder
+        if (tables := self._tables.get(scores.device)) is None:
+            tables = self._tables[scores.device] = decoder.fusion.on_device(self._prepared.tables, scores.device)
+        default = BEAM_THRESHOLD if tables.mode else math.inf
+        config = layout.SearchConfig(
+            decoder.vocabulary.blank,
+            layout.num_candidates(decoder.beam_size, scores.shape[2]),
+            default if decoder.beam_threshold is None else decoder.beam_threshold,
+            HANDICAP if tables.mode else 0.0,
+        )
+        paths: layout.Paths = kernels.load("prefix", scores.device).search(
+            with_contiguous_rows(scores), np.stack([self._frames, counts], 1), self._beams, tables, config, is_final
+        )
+        self._frames += counts
+        return paths
+
+    def _extend_paths(self, paths: layout.Paths) -> None:
+        for b, (summaries, tokens) in enumerate(zip(paths.summaries, paths.tokens, strict=True)):
+            self._paths[b] = [
+                EMPTY
+                if origin < 0
+                else self._paths[b][origin].extended(carried, tokens[divmod(state, 2)][:count][::-1])
+                for state, (count, origin, carried) in enumerate(summaries.reshape(-1, 3).tolist())
+            ]
+
+    def _hypotheses(self, last: layout.Paths | None) -> list[list[TimedHypothesis]]:
+        """`last` is what the final chunk adds to the paths."""
+        beams, vocabulary = self._beams, self._decoder.vocabulary
+        scores = np.logaddexp(beams["blank_score"], beams["token_score"]) + beams["fusion_score"]
+        summaries = (beams["token_score"] > beams["blank_score"] if last is None else last.summaries[:, :, 0]).tolist()
+
+        def hypothesis(b: int, slot: int, score: float) -> TimedHypothesis:
+            if last is None:
+                return TimedHypothesis.deferred(self._paths[b][2 * slot + summaries[b][slot]].rows, score, vocabulary)
+            count, origin, carried = summaries[b][slot]
+            path = EMPTY if origin < 0 else self._paths[b][origin]
+            rows = functools.partial(_rows_of, path, carried, last.tokens, b, slot, count)
+            return TimedHypothesis.deferred(rows, score, vocabulary)
+
+        return [
+            [hypothesis(b, slot, row[slot]) for slot in order if row[slot] > -math.inf]
+            or [_without_last_word(hypothesis(b, 0, row[0]), vocabulary)]
+            for b, (row, order) in enumerate(
+                zip(scores.tolist(), (-scores).argsort(kind="stable").tolist(), strict=True)
+            )
+        ]
+
+
+def _without_last_word(best: TimedHypothesis, vocabulary: Vocabulary) -> TimedHypothesis:
+    """What is left when every hypothesis ends in the middle of a lexicon's word."""
+    words = vocabulary.split_words(best.tokens)
+    end = words[-2][-1] + 1 if len(words) > 1 else 0
+    fields = best.tokens[:end], best.frames[:end], best.durations[:end], best.confidences[:end]
+    return TimedHypothesis(*fields, best.score, vocabulary)
