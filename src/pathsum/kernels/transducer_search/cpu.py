@@ -1,6 +1,8 @@
 """One round of the search for each utterance, from the logits of its due hypotheses."""
 
+import functools
 import math
+from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -9,6 +11,7 @@ from pathsum.kernels.common.cpu.launch import Array, flat, kernel, parallel_for,
 from pathsum.kernels.common.cpu.memory import load_masked
 from pathsum.kernels.common.cpu.rows import INF, LN_2, NAN, normalisers
 from pathsum.kernels.common.cpu.simd import WIDTH, movemask
+from pathsum.kernels.fusion import cpu as fusion
 from pathsum.kernels.transducer_search.layout import (
     AT,
     COLUMN,
@@ -17,7 +20,9 @@ from pathsum.kernels.transducer_search.layout import (
     END,
     ENTRIES,
     ENTRY,
+    FINAL,
     FRAME,
+    FUSION_STATE,
     FRAMES,
     HASH,
     HASH_MULTIPLIER,
@@ -35,8 +40,33 @@ from pathsum.kernels.transducer_search.layout import (
     tables_in,
 )
 
-_TOKEN = HYPOTHESIS_FIELDS
-"""A candidate is a hypothesis, and the token of its arc, or −1 if it has waited."""
+_NO_FUSION = np.zeros(1, np.int64), *[np.zeros(1, np.int32)] * 3, 0
+
+
+class _Node(NamedTuple):
+    """The blanks and the likeliest labels of a hypothesis at its frame."""
+
+    tokens: Array
+    log_probs: Array
+    weights: Array
+    """With shallow fusion."""
+    states: Array
+    """In shallow fusion, after each label."""
+    durations: Array
+    """Their log-probabilities."""
+
+
+class _Candidates(NamedTuple):
+    hypotheses: Array
+    scores: Array
+    tokens: Array
+    """Of the arc that each has taken, or −1 if it has waited."""
+    log_probs: Array
+
+
+@functools.lru_cache(64)
+def _arcs(config: SearchConfig) -> Array:
+    return np.array(arcs_of(config))
 
 
 def rows_to_join(due: Array, rows: int) -> Array:
@@ -67,22 +97,15 @@ def _likeliest(logits: Array, at: int, vocabulary: int, blank: int, blanks: int,
 
 
 @step
-def _normalise(values: Array, logits: Array, at: int, count: int) -> None:
-    peak, log_total = normalisers(logits, at, count)
-    for i in range(len(values)):
-        values[i] = values[i] - peak - log_total * LN_2
-
-
-@step
 def _hashed(prefix: int, token: int) -> int:
     mixed = (np.uint64(prefix) + np.uint64(token + 1)) * np.uint64(HASH_MULTIPLIER)
     return np.int64(mixed ^ (mixed >> np.uint64(32)))  # type: ignore[return-value]
 
 
 @step
-def _copy(target: Array, row: int, source: Array, source_row: int) -> None:
+def _copy(target: Array, source: Array) -> None:
     for field in range(HYPOTHESIS_FIELDS):
-        target[row, field] = source[source_row, field]
+        target[field] = source[field]
 
 
 @step
@@ -95,9 +118,9 @@ def _earliest(beam: Array, scores: Array, end: int) -> int:
 
 
 @step
-def _take_best(candidates: Array, scores: Array, count: int, merges: bool) -> tuple[int, float]:
+def _take_best(found: _Candidates, count: int, merges: bool) -> tuple[int, float]:
     """Remove the best candidate and its equals. Return it, and their summed score."""
-    best = 0
+    best, candidates, scores = 0, found.hypotheses, found.scores
     for i in range(count):
         if scores[i] > scores[best]:
             best = i
@@ -108,18 +131,78 @@ def _take_best(candidates: Array, scores: Array, count: int, merges: bool) -> tu
     return best, peak + math.log(max(total, 1.0))
 
 
+@step
+def _fuse(tables: fusion.Tables, state: Array, blanks: int, node: _Node, is_greedy: bool) -> None:
+    """Weigh the labels. Greedy search leaves the choice between blank and label to the model alone."""
+    best_blank, has_label = np.float32(-INF), False
+    for slot in range(blanks):
+        best_blank = max(best_blank, node.log_probs[slot])
+    for slot in range(blanks, len(node.tokens)):
+        if node.log_probs[slot] > -INF and (not is_greedy or node.log_probs[blanks] > best_blank):
+            change, context, word, phrase = fusion.advance(tables, state[0], state[1], state[2], node.tokens[slot])
+            node.states[slot, 0], node.states[slot, 1], node.states[slot, 2] = context, word, phrase
+            node.weights[slot] += change
+        else:
+            node.weights[slot] = -INF
+        has_label = has_label or node.weights[slot] > -INF
+    for slot in range(blanks if is_greedy and has_label else 0):
+        node.weights[slot] = -INF
+
+
+@step
+def _read_node(node: _Node, logits: Array, at: int, vocabulary: int, blank: int, blanks: int) -> None:
+    _likeliest(logits, at, vocabulary, blank, blanks, node.tokens, node.log_probs)
+    peak, log_total = normalisers(logits, at, vocabulary)
+    for slot in range(len(node.tokens)):
+        node.weights[slot] = node.log_probs[slot] = node.log_probs[slot] - peak - log_total * LN_2
+    peak, log_total = normalisers(logits, at + vocabulary, len(node.durations))
+    for column in range(len(node.durations)):
+        node.durations[column] = logits[at + vocabulary + column] - peak - log_total * LN_2
+
+
+@step
+def _extend(
+    found: _Candidates, count: int, hypothesis: Array, score: float, node: _Node, arcs: Array, blanks: int, least: int
+) -> None:
+    """List a candidate for each arc, from `count` on. An arc takes at least `least` frames."""
+    for arc in range(len(arcs)):
+        slot, column, candidate = arcs[arc, SLOT], arcs[arc, COLUMN], found.hypotheses[count + arc]
+        _copy(candidate, hypothesis)
+        candidate[FRAME] += max(arcs[arc, FRAMES], least)
+        if slot >= blanks:
+            candidate[HASH], candidate[LABEL] = _hashed(hypothesis[HASH], node.tokens[slot]), node.tokens[slot]
+            for i in range(3):
+                candidate[FUSION_STATE + i] = node.states[slot, i]
+        found.tokens[count + arc], found.log_probs[count + arc] = node.tokens[slot], node.log_probs[slot]
+        found.scores[count + arc] = score + node.weights[slot] + (node.durations[column] if column >= 0 else 0.0)
+
+
+@step
+def _can_go_on(scores: Array, count: int) -> bool:
+    has_arc, has_nan = False, False
+    for i in range(count):
+        has_arc, has_nan = has_arc or scores[i] > -INF, has_nan or math.isnan(scores[i])
+    return has_arc and not has_nan
+
+
 @kernel
 def _round_kernel(
-    begin: int, end: int, utterances: Array, hypotheses: Array, as_floats: Array, history: Array, confidences: Array,
-    logits: Array, starts: Array, arcs: Array,
+    begin: int, end: int, utterances: Array, hypotheses: Array, as_floats: Array, history: Array, logits: Array,
+    starts: Array, arcs: Array, tables: fusion.Tables,
     first_entry: int, vocabulary: int, durations: int, blank: int, blanks: int, labels: int, max_symbols: int,
 ) -> None:  # fmt: skip
-    """`starts` says where each due row's logits begin. `as_floats` and `confidences` are views of tables."""
-    size = hypotheses.shape[1]
-    candidates = np.empty((size * len(arcs), HYPOTHESIS_FIELDS + 1), np.int64)
-    totals, log_probs = np.empty(len(candidates)), np.empty(len(candidates), np.float32)
-    tokens, values = np.empty(blanks + labels, np.int64), np.empty(blanks + labels, np.float32)
-    duration_values = np.empty(durations, np.float32)
+    """`starts` says where each due row's logits begin. `as_floats` is a view of the hypotheses."""
+    size, slots, most = hypotheses.shape[1], blanks + labels, hypotheses.shape[1] * len(arcs)
+    node = _Node(
+        np.empty(slots, np.int64), np.empty(slots, np.float32), np.empty(slots, np.float32),
+        np.zeros((slots, 3), np.int64), np.empty(durations, np.float32),
+    )  # fmt: skip
+    found = _Candidates(
+        np.empty((most, HYPOTHESIS_FIELDS), np.int64),
+        np.empty(most),
+        np.empty(most, np.int64),
+        np.empty(most, np.float32),
+    )
     for b in range(begin, end):
         beam, scores, utterance = hypotheses[b], as_floats[b, :, SCORE], utterances[b]
         for k in range(size):
@@ -131,59 +214,57 @@ def _round_kernel(
         count, least = 0, int(utterance[ROUNDS] + 1 >= max_symbols)
         for k in range(size):
             if scores[k] > -INF and beam[k, FRAME] > now:
-                _copy(candidates, count, beam, k)
-                candidates[count, _TOKEN], totals[count] = -1, scores[k]
+                _copy(found.hypotheses[count], beam[k])
+                found.tokens[count], found.scores[count] = -1, scores[k]
                 count += 1
             elif scores[k] > -INF:
-                at = starts[b * size + k]
-                _likeliest(logits, at, vocabulary, blank, blanks, tokens, values)
-                _normalise(values, logits, at, vocabulary)
-                for column in range(durations):
-                    duration_values[column] = logits[at + vocabulary + column]
-                _normalise(duration_values, logits, at + vocabulary, durations)
-                for arc in range(len(arcs)):
-                    slot, column = arcs[arc, SLOT], arcs[arc, COLUMN]
-                    _copy(candidates, count, beam, k)
-                    candidates[count, FRAME] += max(arcs[arc, FRAMES], least)
-                    candidates[count, _TOKEN], log_probs[count] = tokens[slot], values[slot]
-                    if slot >= blanks:
-                        candidates[count, HASH] = _hashed(beam[k, HASH], tokens[slot])
-                        candidates[count, LABEL] = tokens[slot]
-                    totals[count] = scores[k] + values[slot] + (duration_values[column] if column >= 0 else 0.0)
-                    count += 1
-
-        has_arc, has_nan = False, False
-        for i in range(count):
-            has_arc, has_nan = has_arc or totals[i] > -INF, has_nan or math.isnan(totals[i])
-        if has_nan or not has_arc:
+                _read_node(node, logits, starts[b * size + k], vocabulary, blank, blanks)
+                if tables[-1]:
+                    _fuse(tables, beam[k, FUSION_STATE:], blanks, node, size == 1)
+                _extend(found, count, beam[k], scores[k], node, arcs, blanks, least)
+                count += len(arcs)
+        if not _can_go_on(found.scores, count):
             for k in range(size):
                 scores[k] = -INF if k else NAN
             continue
 
         for k in range(size):
-            best, score = _take_best(candidates, totals, count, size > 1)
-            _copy(beam, k, candidates, best)
-            scores[k], frames = score, beam[k, FRAME] - now
+            best, score = _take_best(found, count, size > 1)
+            _copy(beam[k], found.hypotheses[best])
+            scores[k], token, frames = score, found.tokens[best], beam[k, FRAME] - now
             if score == -INF:
                 beam[k, PARENT], beam[k, LABEL] = b * size + k, -1
-            elif beam[k, LABEL] >= 0 or (candidates[best, _TOKEN] >= 0 and frames > 1):
+            elif beam[k, LABEL] >= 0 or (token >= 0 and frames > 1):
                 entry = history[b, utterance[ENTRIES]]
-                entry[PREVIOUS], entry[TOKEN] = beam[k, ENTRY], candidates[best, _TOKEN]
-                entry[AT], entry[DURATION] = now, frames
-                confidences[b, utterance[ENTRIES], CONFIDENCE] = math.exp(log_probs[best])
+                entry[PREVIOUS], entry[TOKEN], entry[AT], entry[DURATION] = beam[k, ENTRY], token, now, frames
+                entry[CONFIDENCE] = np.float32(math.exp(found.log_probs[best])).view(np.int32)
                 beam[k, ENTRY] = first_entry + utterance[ENTRIES]
                 utterance[ENTRIES] += 1
         utterance[ROUNDS] = utterance[ROUNDS] + 1 if _earliest(beam, scores, now + 1) == now else 0
 
 
+@kernel
+def _ends_kernel(hypotheses: Array, as_floats: Array, tables: fusion.Tables) -> None:
+    for row in range(len(hypotheses)):
+        state = hypotheses[row, FUSION_STATE:]
+        as_floats[row, FINAL] = fusion.finish(tables, state[0], state[1], state[2])
+
+
 def select(beams: Beams, logits: Tensor, rows: Array, config: SearchConfig) -> None:
     """Take each utterance through a round. `logits` are float32, with contiguous columns, for those `rows`."""
     utterances, hypotheses = tables_in(beams.memory.numpy(), beams.batch)
-    history, starts = beams.history.numpy(), np.zeros(beams.batch * config.beam_size, np.int64)
+    starts = np.zeros(beams.batch * config.beam_size, np.int64)
     starts[rows] = np.arange(len(rows)) * logits.stride(0)
     parallel_for(
         _round_kernel, beams.batch, logits.numel(), utterances, hypotheses, hypotheses.view(np.float64),
-        history, history.view(np.float32), flat(logits), starts,
-        np.array(arcs_of(config)), beams.first_entry, config.vocabulary, len(config.durations),
-        config.blank, config.blanks, config.labels, config.max_symbols,
+        beams.history.numpy(), flat(logits), starts, _arcs(config),
+        fusion.open_tables(beams.fusion) if beams.fusion else _NO_FUSION, beams.first_entry, config.vocabulary,
+        len(config.durations), config.blank, config.blanks, config.labels, config.max_symbols,
     )  # fmt: skip
+
+
+def score_ends(beams: Beams, config: SearchConfig) -> None:
+    """Write each hypothesis's FINAL."""
+    if beams.fusion:
+        hypotheses = tables_in(beams.memory.numpy(), beams.batch)[1].reshape(-1, HYPOTHESIS_FIELDS)
+        _ends_kernel(hypotheses, hypotheses.view(np.float64), fusion.open_tables(beams.fusion))

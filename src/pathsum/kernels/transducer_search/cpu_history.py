@@ -8,20 +8,20 @@ from pathsum.kernels.transducer_search.layout import ENTRY_FIELDS, PREVIOUS, TOK
 
 @kernel
 def trace(history: Array, utterances: Array, last_entries: Array, blank: int, blanks: int) -> tuple[Array, Array]:
-    """The entries of all the paths, ENTRY_FIELDS×N, and where each path begins. So many blanks are left out."""
+    """The entries of all the paths, without their links, and where each path begins. So many blanks are left out."""
     offsets = np.zeros(len(utterances) + 1, np.int64)
     for i in range(len(utterances)):
         entries, entry, offsets[i + 1] = history[utterances[i]], last_entries[i], offsets[i]
         while entry >= 0:
             offsets[i + 1] += not blank - blanks < entries[entry, TOKEN] <= blank
             entry = entries[entry, PREVIOUS]
-    paths = np.empty((ENTRY_FIELDS, offsets[-1]), np.int32)
+    paths = np.empty((offsets[-1], ENTRY_FIELDS - TOKEN), np.int32)
     for i in range(len(utterances)):
         entries, entry, place = history[utterances[i]], last_entries[i], offsets[i + 1]
         while entry >= 0:
             if not blank - blanks < entries[entry, TOKEN] <= blank:
                 place -= 1
-                for field in range(ENTRY_FIELDS):
-                    paths[field, place] = entries[entry, field]
+                for field in range(TOKEN, ENTRY_FIELDS):
+                    paths[place, field - TOKEN] = entries[entry, field]
             entry = entries[entry, PREVIOUS]
     return paths, offsets

@@ -11,13 +11,15 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from pathsum.kernels.fusion.layout import FusionTables
 from pathsum.kernels.transducer.layout import steps_of
 
-SCORE, HASH, FRAME, ENTRY, CONTEXT, PARENT, LABEL, JOINED = range(HYPOTHESIS_FIELDS := 8)
+SCORE, HASH, FRAME, ENTRY, PARENT, LABEL, JOINED, FINAL, FUSION_STATE = range(9)
+HYPOTHESIS_FIELDS = FUSION_STATE + 3
 """A hypothesis, as int64: the bits of its float64 score, which is −inf in an empty row; the hash of its tokens; the
-frame that it has reached; its last entry in the history, or −1; and its state in the language model and the phrases.
-Its predictor's state is that of the row PARENT, followed by LABEL unless that is −1. On a GPU, JOINED is the first
-frame for which that row has logits."""
+frame that it has reached; and its last entry in the history, or −1. Its predictor's state is that of the row PARENT,
+followed by LABEL unless that is −1. On a GPU, JOINED is the first frame for which that row has logits. Then come the
+bits of what shallow fusion would add at the end, and its state there."""
 
 FIRST, END, ROUNDS, ENTRIES = range(UTTERANCE_FIELDS := 4)
 """An utterance, as int64: where its chunk begins and ends; the rounds so far at its earliest frame; and the entries
@@ -29,8 +31,6 @@ PREVIOUS, TOKEN, AT, DURATION, CONFIDENCE = range(ENTRY_FIELDS := 5)
 SLOT, COLUMN, FRAMES = range(ARC_FIELDS := 3)
 """An arc: which of its node's tokens it reads, the blanks being first; which duration, or −1; and how far it goes."""
 
-COUNTERS = 64
-"""The int64s with which a GPU's programs share out their work."""
 HASH_MULTIPLIER = 0x2545F4914F6CDD1D
 
 
@@ -73,17 +73,18 @@ class Beams(NamedTuple):
 
     batch: int
     memory: Tensor
-    """int64, so that one copy moves it all: COUNTERS, B utterances and B×K hypotheses. The latter are the *rows*."""
+    """int64, so that one copy moves it all: B utterances and B×K hypotheses. The latter are the *rows*."""
     history: Tensor
     """B×capacity×ENTRY_FIELDS: this chunk's entries."""
     first_entry: int
     """The number of the first of them."""
+    fusion: FusionTables | None
 
 
 def tables_in(memory: NDArray[np.int64], batch: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     """The utterances and the hypotheses."""
-    end = COUNTERS + batch * UTTERANCE_FIELDS
-    return memory[COUNTERS:end].reshape(batch, -1), memory[end:].reshape(batch, -1, HYPOTHESIS_FIELDS)
+    end = batch * UTTERANCE_FIELDS
+    return memory[:end].reshape(batch, -1), memory[end:].reshape(batch, -1, HYPOTHESIS_FIELDS)
 
 
 def due_rows(utterances: NDArray[np.int64], hypotheses: NDArray[np.int64]) -> NDArray[np.int64]:

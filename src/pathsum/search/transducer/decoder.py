@@ -1,6 +1,6 @@
 """`TransducerDecoder` and its streams."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,9 @@ from pathsum._core import checks
 from pathsum._core.checks import IntsLike
 from pathsum._core.durations import as_big_blanks, as_tdt_durations
 from pathsum.kernels.transducer_search.layout import Network, SearchConfig
+from pathsum.search.fusion import LanguageModel, Prepared, ShallowFusion
 from pathsum.search.hypotheses import TimedHypothesis
+from pathsum.search.phrases import Boost, phrase_lists
 from pathsum.search.transducer import networks
 from pathsum.search.transducer.beams import HostBeams, Search
 from pathsum.search.transducer.networks import Joiner, LinearJoiner, Predictor, StatelessPredictor
@@ -20,12 +22,13 @@ from pathsum.search.transducer.stepwise import StepwiseSearch, call_predictor
 from pathsum.text.vocabulary import Vocabulary
 
 MAX_BEAM_SIZE = 128
-MAX_LABELS = 8
-"""Of a node's labels, a beam tries at most so many."""
+LABELS = 8
+"""A beam, or shallow fusion, chooses among so many of a node's likeliest labels."""
 MAX_SYMBOLS = 100
 MAX_ROWS = 1 << 16
 """Utterances times the beam's size."""
 MAX_FRAMES = 2**31 - 2**8
+_CPU = torch.device("cpu")
 
 
 def _is_our_loss(joiner: Any) -> bool:
@@ -42,7 +45,9 @@ class TransducerDecoder:
         joiner: a `JointRNNTLoss`, a `LinearJoiner`, or any function from N frames and N such outputs to N×V logits.
         blank, durations, big_blank_durations: as in the losses. A `JointRNNTLoss` brings its own.
         tokens: the name of each column, which gives the results their text and words.
+        lm: an `NgramLM` over words or tokens, or its file. It needs `tokens`, as `boost` does.
         beam_size: 1 is greedy search.
+        lm_weight, word_bonus, unknown_penalty, boost_weight: as in `CTCDecoder`, with defaults that suit transducers.
         max_symbols_per_frame: the last label that a frame allows also moves on to the next frame.
         start_token: what the predictor sees first, by default the blank.
 
@@ -65,8 +70,12 @@ class TransducerDecoder:
         durations: Sequence[int] | None = None,
         big_blank_durations: Sequence[int] | None = None,
         tokens: Sequence[str] | Vocabulary | None = None,
-        lm: Any = None,
+        lm: LanguageModel | None = None,
         beam_size: int = 1,
+        lm_weight: float = 0.1,
+        word_bonus: float = 0.5,
+        unknown_penalty: float = 0.1,
+        boost_weight: float = 1.0,
         max_symbols_per_frame: int = 10,
         start_token: int | None = None,
     ) -> None:
@@ -90,11 +99,27 @@ class TransducerDecoder:
         self.beam_size = checks.int_in_range("beam_size", beam_size, 1, MAX_BEAM_SIZE)
         self.max_symbols_per_frame = checks.int_in_range("max_symbols_per_frame", max_symbols_per_frame, 1, MAX_SYMBOLS)
         self.start_token = None if start_token is None else checks.int_in_range("start_token", start_token, 0)
-        self.tokens = tokens
-        if lm is not None:
-            raise TypeError("lm is not supported")
-        self._vocabulary: Vocabulary | None = None
+        self.vocabulary = None if tokens is None else self._as_vocabulary(tokens)
+        self._weights = {
+            "lm_weight": checks.as_float("lm_weight", lm_weight),
+            "word_bonus": checks.as_float("word_bonus", word_bonus, -np.inf),
+            "unknown_penalty": checks.as_float("unknown_penalty", unknown_penalty),
+            "boost_weight": checks.as_float("boost_weight", boost_weight),
+        }
+        self._fusion = None if lm is None else ShallowFusion(self._vocabulary_for("lm"), lm, **self._weights)
         self._packed: tuple[object, Any] = None, None
+
+    def _as_vocabulary(self, tokens: Sequence[str] | Vocabulary) -> Vocabulary:
+        """Blanks that follow the last label need no names."""
+        blank = self._config(len(self.joiner.linear.weight), False).blank if self.is_fused else self.blank
+        if isinstance(tokens, list | tuple) and 0 < blank - len(tokens) <= len(self.big_blank_durations):
+            tokens = [*tokens, *[""] * (blank - len(tokens))]
+        return Vocabulary.from_tokens(tokens, blank)
+
+    def _vocabulary_for(self, name: str) -> Vocabulary:
+        if self.vocabulary is None:
+            raise ValueError(f"{name} needs the decoder's `tokens`")
+        return self.vocabulary
 
     @property
     def is_fused(self) -> bool:
@@ -102,7 +127,7 @@ class TransducerDecoder:
         return networks.can_fuse(self.predictor, self.joiner)
 
     def decode(
-        self, encoder_out: Tensor, lengths: IntsLike | None = None, boost: Any = None
+        self, encoder_out: Tensor, lengths: IntsLike | None = None, boost: Boost | None = None
     ) -> list[list[TimedHypothesis]]:
         """Search B×T×H frames. Each utterance gets up to `beam_size` hypotheses, best first."""
         checks.check_scores("encoder_out", encoder_out, (3,), "B×T×H")
@@ -112,31 +137,30 @@ class TransducerDecoder:
         stream._feed("encoder_out", encoder_out, lengths)
         return stream.finish()
 
-    def open(self, batch_size: int = 1, boost: Any = None) -> "TransducerStream":
+    def open(self, batch_size: int = 1, boost: Boost | None = None) -> "TransducerStream":
         """Begin so many utterances, whose frames come in chunks. The weights must not change before they end."""
-        if boost:
-            raise TypeError("boost is not supported")
-        return TransducerStream(self, checks.int_in_range("batch_size", batch_size, 1, MAX_ROWS // self.beam_size))
+        batch_size = checks.int_in_range("batch_size", batch_size, 1, MAX_ROWS // self.beam_size)
+        return TransducerStream(self, batch_size, boost)
 
-    def _config(self, columns: int) -> SearchConfig:
+    def _prepare_fusion(self, boost: Boost | None, batch: int, device: torch.device) -> Prepared | None:
+        if self._fusion is None:
+            if boost is None or not phrase_lists(boost, batch)[0]:
+                return None
+            self._fusion = ShallowFusion(self._vocabulary_for("boost"), **self._weights)
+        prepared = self._fusion.prepare(boost, batch, device)
+        return prepared if prepared.tables.mode else None
+
+    def _config(self, columns: int, has_fusion: bool) -> SearchConfig:
         vocabulary, blanks = columns - len(self.durations), 1 + len(self.big_blank_durations)
         if vocabulary <= blanks:
             raise ValueError(f"the joiner has {columns} columns, which leaves none for labels")
         if (blank := checks.blank_index(self.blank, vocabulary)) < blanks - 1:
             raise ValueError(f"blank is {blank}, which leaves no room below it for {blanks - 1} big blanks")
-        labels = min(self.beam_size, MAX_LABELS, vocabulary - blanks)
+        labels = min(LABELS, vocabulary - blanks) if has_fusion or self.beam_size > 1 else 1
         return SearchConfig(
             vocabulary, blank, self.big_blank_durations, self.durations, self.beam_size, labels,
             self.max_symbols_per_frame,
         )  # fmt: skip
-
-    def _vocabulary_for(self, config: SearchConfig) -> Vocabulary | None:
-        if self._vocabulary is None and self.tokens is not None:
-            given, blank = self.tokens, config.blank
-            self._vocabulary = (
-                given if isinstance(given, Vocabulary) else Vocabulary.of("tokens", dict(enumerate(given)), blank, None)
-            )
-        return self._vocabulary
 
     def _fused_search(self, network: Network, config: SearchConfig, rows: int) -> Search:
         device = network.embedding.device
@@ -149,22 +173,44 @@ class TransducerDecoder:
             self._packed = fingerprint, (packed := module.PackedNetwork(network))
         return StepwiseSearch(packed.predict, packed.join, config, device)
 
-    def _begin(self, frames: Tensor, batch: int) -> tuple[Search, HostBeams]:
+    def _begin(self, frames: Tensor, boost: Boost | None) -> tuple[Search, HostBeams]:
         """`frames` is the first chunk that has any."""
+        fusion = self._prepare_fusion(boost, len(frames), _kernels_device(frames))
         if self.is_fused and (frames.is_cuda or frames.is_cpu):
             network = networks.network_of(self.predictor, self.joiner)
-            config = self._config(len(network.output.weight))
-            start = config.blank if self.start_token is None else self.start_token
-            _check_network(network, config, start, frames)
-            return self._fused_search(network, config, batch * self.beam_size), HostBeams(batch, config, start)
-        # The joiner's first answer tells its columns. Until then a blank that counts from the end is not known.
-        token = max(self.blank, 0) if self.start_token is None else self.start_token
-        output, _ = call_predictor(self.predictor, torch.tensor([token], device=frames.device), None)
-        logits = self.joiner(frames[:1, 0], output)
-        checks.check_scores("the joiner's result", logits, (2,), "N×V")
-        config = self._config(logits.shape[1])
-        beams = HostBeams(batch, config, config.blank if self.start_token is None else self.start_token)
-        return StepwiseSearch(self.predictor, self.joiner, config, frames.device), beams
+            config = self._config(len(network.output.weight), bool(fusion))
+            _check_network(network, config, self._start(config.blank), frames)
+            search = self._fused_search(network, config, len(frames) * self.beam_size)
+        else:
+            # The joiner's first answer tells its columns. Until then a blank that counts from the end is not known.
+            token = torch.tensor([self._start(max(self.blank, 0))], device=frames.device)
+            logits = self.joiner(frames[:1, 0], call_predictor(self.predictor, token, None)[0])
+            checks.check_scores("the joiner's result", logits, (2,), "N×V")
+            config = self._config(logits.shape[1], bool(fusion))
+            search = StepwiseSearch(self.predictor, self.joiner, config, frames.device)
+        if (known := self.vocabulary) and (len(known.names) < config.vocabulary or known.blank != config.blank):
+            raise ValueError(
+                f"tokens has {len(known.names)} names with the blank at {known.blank}, "
+                f"but the joiner has {config.vocabulary} tokens with the blank at {config.blank}"
+            )
+        return search, HostBeams(len(frames), config, self._start(config.blank), fusion)
+
+    def _start(self, blank: int) -> int:
+        return blank if self.start_token is None else self.start_token
+
+
+def _kernels_device(frames: Tensor) -> torch.device:
+    return frames.device if frames.is_cuda else _CPU
+
+
+def _rereadable(boost: Any) -> Any:
+    """The phrases as they are now. An iterator would give them only once."""
+    if isinstance(boost, Mapping):
+        return dict(boost)
+    if isinstance(boost, str | bytes) or not isinstance(boost, Iterable):
+        return boost
+    entries = tuple(boost)
+    return entries if entries and isinstance(entries[0], str) else tuple(map(_rereadable, entries))
 
 
 def _check_network(network: Network, config: SearchConfig, start: int, frames: Tensor) -> None:
@@ -181,8 +227,8 @@ def _check_network(network: Network, config: SearchConfig, start: int, frames: T
 class TransducerStream:
     """Utterances whose frames come in chunks. It ends with what `decode` gives for all the frames at once."""
 
-    def __init__(self, decoder: TransducerDecoder, batch_size: int) -> None:
-        self.decoder, self.batch_size = decoder, batch_size
+    def __init__(self, decoder: TransducerDecoder, batch_size: int, boost: Boost | None) -> None:
+        self.decoder, self.batch_size, self._boost = decoder, batch_size, _rereadable(boost)
         self._started: tuple[Search, HostBeams] | None = None
         self._kind: tuple[int, torch.device] | None = None
         self._frames = np.zeros(batch_size, np.int64)
@@ -191,13 +237,13 @@ class TransducerStream:
     def advance(self, chunk: Tensor, lengths: IntsLike | None = None) -> list[list[TimedHypothesis]]:
         """Search B×T×H more frames, or `lengths` of them, and return the hypotheses so far."""
         self._feed("chunk", chunk, lengths)
-        return self._results()
+        return self._results(has_ended=False)
 
     def finish(self) -> list[list[TimedHypothesis]]:
         """End the utterances, and return their hypotheses, best first."""
         self._check_open()
         self._why_closed = "has finished"
-        return self._results()
+        return self._results(has_ended=True)
 
     def _check_open(self) -> None:
         if self._why_closed:
@@ -218,15 +264,16 @@ class TransducerStream:
         if (self._frames + counts).max() > MAX_FRAMES:
             raise ValueError(f"an utterance may have at most {MAX_FRAMES:,} frames")
         if counts.any():
-            search, beams = self._started = self._started or self.decoder._begin(chunk, batch)
-            self.decoder._vocabulary_for(beams.config)
+            search, beams = self._started = self._started or self.decoder._begin(chunk, self._boost)
             self._kind, self._why_closed = (width, chunk.device), "was interrupted by an error"
-            beams.advance(search, chunk, counts, chunk.device if chunk.is_cuda else torch.device("cpu"))
+            beams.advance(search, chunk, counts, _kernels_device(chunk))
             self._frames, self._why_closed = self._frames + counts, ""
 
-    def _results(self) -> list[list[TimedHypothesis]]:
-        if self._started is None:
-            nothing = Vocabulary(("",), 0, None) if self.decoder.tokens is not None else None
-            return [[TimedHypothesis([], [], [], [], 0.0, nothing)] for _ in range(self.batch_size)]
-        beams = self._started[1]
-        return beams.results(beams.scores, self.decoder._vocabulary)
+    def _results(self, has_ended: bool, with_blanks: bool = False) -> list[list[TimedHypothesis]]:
+        if self._started is not None:
+            return self._started[1].results(self.decoder.vocabulary, has_ended, with_blanks)
+        # Without a frame there are no networks to ask, and only the end of the sentence has a score.
+        config = SearchConfig(2, 0, (), (), 1, 1, 1)
+        beams = HostBeams(self.batch_size, config, 0, self.decoder._prepare_fusion(self._boost, self.batch_size, _CPU))
+        beams.score_ends()
+        return beams.results(self.decoder.vocabulary, has_ended, with_blanks)
