@@ -106,6 +106,19 @@ def ngram_calls():
     pathsum.kernels.load("ngram", torch.device("cuda")).advance(ids, ids, ids)
 
 
+def transducer_search_calls():
+    from pathsum.kernels.transducer_search.layout import Beams, SearchConfig
+    from pathsum.search import LinearJoiner, LSTMPredictor, TransducerDecoder
+
+    embedding, joiner = torch.nn.Embedding(3, 16), LinearJoiner(torch.nn.Linear(16, 3))
+    frames, predictor = torch.zeros(1, 1, 16), LSTMPredictor(embedding, torch.nn.LSTM(16, 16))
+    TransducerDecoder(embedding, joiner, blank=0, tokens=["", "a"], durations=[1]).decode(frames, boost=["a"])
+    TransducerDecoder(predictor.bfloat16(), joiner.bfloat16(), blank=0, beam_size=2).decode(frames)
+    beams = Beams(1, torch.zeros(1, dtype=torch.long), torch.zeros(1, 1, 1, dtype=torch.int32), 0, None)
+    config = SearchConfig(2, 0, (), (1,), 1, 1, 1)
+    pathsum.kernels.load("transducer_search", torch.device("cuda")).select(beams, frames[0], None, config)
+
+
 def launches():
     """For each kernel, the warps and arguments of one launch for each of its types and constants."""
     names = [found.name for found in pkgutil.walk_packages(pathsum.kernels.__path__, "pathsum.kernels.")]
@@ -119,6 +132,7 @@ def launches():
     Kernel.__call__, pathsum.kernels.backend = record, lambda device: "gpu"
     for calls in (loss_calls, line_calls, joiner_calls, search_calls, ngram_calls, decoding_calls):
         calls()
+    transducer_search_calls()
     return {kernel: list(forms.values()) for kernel, forms in found.items()}
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from pathsum.kernels.common.gpu.launch import Kernel, ceil_div
 from pathsum.kernels.fusion import gpu as fusion
 from pathsum.kernels.transducer_search import gpu_layout as at
-from pathsum.kernels.transducer_search.gpu_layout import Sizes, sizes_of, window
+from pathsum.kernels.transducer_search.gpu_layout import Sizes, as_constants, sizes_of, window
 from pathsum.kernels.transducer_search.gpu_network import Shapes, hidden_tile, logits_tile, lstm_tile, stateless_tile
 from pathsum.kernels.transducer_search.gpu_nodes import as_bits, rank_row
 from pathsum.kernels.transducer_search.gpu_rounds import take_rounds
@@ -147,7 +147,7 @@ def rows_to_join(due: NDArray[np.int64], rows: int) -> NDArray[np.int64]:
 def select(beams: Beams, logits: Tensor, rows: NDArray[np.int64], config: SearchConfig) -> None:
     """Take each utterance through a round or more. `logits` are float32, with contiguous columns, for all the nodes."""
     pointers, scalars, sizes = _arguments(beams, config)
-    select_kernel(beams.batch, WARPS, *pointers, logits, *scalars, logits.stride(0), sizes)
+    select_kernel(beams.batch, WARPS, *pointers, logits, *scalars, logits.stride(0), as_constants(sizes))
 
 
 def score_ends(beams: Beams, config: SearchConfig) -> None:
@@ -217,5 +217,5 @@ class FusedSearch:
         search_kernel(
             _hardware(like.device)[0], WARPS, *pointers, encoder_out, *self.weights[:5], self.addresses,
             self.hidden, self.cells, joint, logits, beams.memory.new_zeros(COUNTERS.value), *scalars,
-            *encoder_out.stride()[:2], sizes, shapes,
+            *encoder_out.stride()[:2], as_constants(sizes), as_constants(shapes),
         )  # fmt: skip

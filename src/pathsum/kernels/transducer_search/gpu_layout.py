@@ -1,6 +1,7 @@
 """The constants of the GPU's search: its tables' fields, and the sizes that it is compiled for."""
 
-from typing import NamedTuple
+import functools
+from typing import Any, NamedTuple
 
 import triton.language as tl
 
@@ -47,6 +48,12 @@ class Sizes(NamedTuple):
     slice_block: int
     fusion: int
     """The mode of its tables, or 0."""
+
+
+@functools.lru_cache(256, typed=True)
+def as_constants(fields: Any) -> Any:
+    """A named tuple for a kernel. Triton takes a field as a block's size only if it is a constant itself."""
+    return type(fields)(*map(tl.constexpr, fields))
 
 
 def window(config: SearchConfig) -> int:

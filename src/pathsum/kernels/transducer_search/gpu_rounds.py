@@ -127,7 +127,7 @@ def _follow(
     frames = tl.where(moves, tl.maximum(tl.load(arc + at.FRAMES), least), 0)
     node, emits = _node_of(source, nodes, now, SIZES) + slot, moves & (slot >= SIZES.blanks)
     token, log_prob = tl.load(node + at.TOKENS * SIZES.slots, moves, 0), _float_in(node, at.LOG_PROBS, moves, SIZES)
-    states: Any = ()
+    states: "Any" = ()
     for i in tl.static_range(3 if SIZES.fusion else 0):
         following = tl.load(node + (at.NEXT_STATE + i) * SIZES.slots, emits, 0)
         states = states + (tl.where(emits, following, tl.load(source + at.FUSION_STATE + i)),)
