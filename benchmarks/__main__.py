@@ -26,6 +26,7 @@ JOBS = [
     "topk",
     "beam",
     "generate",
+    "transducer_search",
     "wfst",
     "streaming",
     "sweep",
@@ -62,7 +63,7 @@ def run_job(name, device, cases):
     cases = cases or job.CASES
     rows = metered_rows(job, device, cases) if hasattr(job, "run") else job.rows(device, cases)
     packages = ["pathsum", "torch", "torchaudio", "triton" if device.type == "cuda" else "numba"]
-    packages += ["transformers"] * (name in ("generate", "training"))
+    packages += ["transformers"] * (name in ("generate", "training", "transducer_search"))
     return {
         "version": 1,
         "device": device.type,

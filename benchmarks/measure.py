@@ -30,8 +30,8 @@ class Destructive(NamedTuple):
 
 
 class Meter:
-    def __init__(self, device):
-        self.device = device
+    def __init__(self, device, turns=TURNS):
+        self.device, self.turns = device, turns
         self.on_gpu = device.type == "cuda"
         if self.on_gpu:
             self.cache_flusher = torch.zeros(64 << 20, dtype=torch.int32, device=device)
@@ -97,7 +97,7 @@ class Meter:
         """Medians, by name, for calls that have been made before."""
         firsts = {name: self._with_peak(call) for name, call in calls.items()}
         samples = {name: [] for name in calls if firsts[name][0] < SLOW_SECONDS}
-        for name in list(samples) * TURNS:
+        for name in list(samples) * self.turns:
             samples[name] += self._turn(calls[name])
         return {
             name: self._result(calls[name], statistics.median(samples.get(name, [first])), peak)

@@ -32,6 +32,10 @@ def nemo_transducers():
     return _optional("nemo.collections.asr.parts.numba.rnnt_loss.rnnt_pytorch", "NeMo", advice)
 
 
+def nemo_label_looping():
+    return _optional("nemo.collections.asr.parts.submodules.transducer_decoding", "NeMo", "install nemo_toolkit[asr]")
+
+
 def kaldi_decoder():
     return _optional("kaldi_decoder", "Kaldi", "install kaldi-decoder and kaldifst")
 

@@ -13,6 +13,14 @@ SHAPE = "clips, seconds, labels"
 CASES = ["Parakeet TDT 0.6B", "Parakeet RNN-T 0.6B", "Parakeet CTC 0.6B", "wav2vec 2.0 base"]
 
 
+def parakeet_config(case):
+    library = transformers()
+    encoder = {"layerdrop": 0.0, "attention_bias": False, "convolution_bias": False, "scale_input": False}
+    if "TDT" in case:
+        return library.ParakeetTDTConfig(encoder_config=encoder | {"num_mel_bins": 128})
+    return library.ParakeetRNNTConfig(encoder_config=encoder, vocab_size=1025, blank_token_id=1024)
+
+
 def _model(case):
     """Without layer drop, so that every step does the same work."""
     library = transformers()
@@ -20,11 +28,7 @@ def _model(case):
         return library.Wav2Vec2ForCTC(library.Wav2Vec2Config(layerdrop=0.0))
     if "CTC" in case:
         return library.ParakeetForCTC(library.ParakeetCTCConfig(encoder_config={"layerdrop": 0.0}))
-    encoder = {"layerdrop": 0.0, "attention_bias": False, "convolution_bias": False, "scale_input": False}
-    if "TDT" in case:
-        return library.ParakeetForTDT(library.ParakeetTDTConfig(encoder_config=encoder | {"num_mel_bins": 128}))
-    config = library.ParakeetRNNTConfig(encoder_config=encoder, vocab_size=1025, blank_token_id=1024)
-    return library.ParakeetForRNNT(config)
+    return (library.ParakeetForTDT if "TDT" in case else library.ParakeetForRNNT)(parakeet_config(case))
 
 
 def _batch(model, clips, seconds, labels):
