@@ -9,7 +9,7 @@ import triton.language as tl
 from numpy.typing import NDArray
 from torch import Tensor
 
-from pathsum.kernels.common.gpu.launch import Kernel, ceil_div
+from pathsum.kernels.common.gpu.launch import Kernel, ceil_div, power_of_two
 from pathsum.kernels.fusion import gpu as fusion
 from pathsum.kernels.transducer_search import gpu_layout as at
 from pathsum.kernels.transducer_search.gpu_layout import Sizes, as_constants, sizes_of, window
@@ -45,7 +45,7 @@ def search_kernel(
     hypotheses, rows, tables = memory + batch * at.UTTERANCE_FIELDS, batch * SIZES.beam, (lm, segments, words, phrases)
     row_tiles, column_tiles = tl.cdiv(rows, NET.tile_rows), tl.cdiv(NET.columns, NET.joiner_columns)
     layer_tasks = row_tiles * tl.cdiv(NET.hidden * (1 if NET.context else 4), NET.tile_columns)
-    hidden_from = NET.layers * layer_tasks
+    hidden_from = layer_tasks * NET.layers
     logits_from = hidden_from + row_tiles * tl.cdiv(NET.joint, NET.tile_columns)
     nodes_from = logits_from + tl.cdiv(rows * SIZES.window, NET.joiner_rows) * column_tiles
     rounds_from = nodes_from + (rows if SIZES.beam > 1 else 0)  # One row's nodes and rounds are one task.
@@ -179,7 +179,7 @@ def _shapes_of(network: Network, config: SearchConfig, rows: int) -> Shapes:
     embedding, (columns, joint) = network.embedding, network.output.weight.shape
     widths, size = (embedding.shape[1], network.hidden_size, joint), embedding.element_size()
     _, shared, has_tf32 = _hardware(embedding.device)
-    tiles, depth = _tiles(rows * window(config), rows, columns), 256 // size
+    tiles, depth = _tiles(rows * window(config), rows, columns), power_of_two(max(widths), 16, 256 // size)
     stages = shared // (max(sum(tiles[:2]), sum(tiles[2:])) * depth * size) - size // 2
     return Shapes(
         *widths, columns, network.depth, network.context, int(network.rectifies), network.activation,

@@ -88,7 +88,7 @@ def _likeliest(starts: tl.tensor, lane_keys: tl.tensor, SIZES: tl.constexpr) -> 
     """The best labels and their logits. They lie in the best lanes, so only those are read again."""
     keys = _highest(lane_keys, SIZES)
     if SIZES.labels > 1 and SIZES.slices > 1:
-        columns = (_column_of(keys) % SIZES.lanes)[:, :, None] + SIZES.lanes * tl.arange(0, SIZES.slice_block)
+        columns = (_column_of(keys) % SIZES.lanes)[:, :, None] + tl.arange(0, SIZES.slice_block) * SIZES.lanes
         exists = (keys != NO_KEY)[:, :, None] & _is_label(columns, SIZES)
         others = _keys(tl.load(starts[:, :, None] + columns, exists, -INF), columns)
         keys = _highest(tl.reshape(others, [SIZES.window, SIZES.label_block * SIZES.slice_block]), SIZES)
@@ -134,7 +134,7 @@ def _write_nodes(
     tl.store(of_labels + at.TOKENS * SIZES.slots, tokens, is_label)
     tl.store(of_labels + at.LOG_PROBS * SIZES.slots, as_bits(labels), is_label)
     tl.store(of_labels + at.WEIGHTS * SIZES.slots, as_bits(weights), is_label)
-    tl.store(nodes + at.TOKENS * SIZES.slots + slot, SIZES.blank - slot, slot < SIZES.blanks)
+    tl.store(nodes + at.TOKENS * SIZES.slots + slot, -slot + SIZES.blank, slot < SIZES.blanks)
     tl.store(nodes + at.LOG_PROBS * SIZES.slots + slot, as_bits(blanks), slot < SIZES.blanks)
     tl.store(nodes + at.WEIGHTS * SIZES.slots + slot, as_bits(blank_weights), slot < SIZES.blanks)
     if SIZES.durations:
