@@ -39,7 +39,7 @@ def search_kernel(
     """The whole search of a chunk. The weights stay in the L2 cache, and the host takes no part.
 
     A step has phases: each layer of the predictor, the joiner's hidden rows, its logits, the nodes, and the rounds.
-    Their tasks are numbered in that order. A program takes the next number, and waits until the earlier phases are done.
+    Their tasks are numbered in that order. A program takes the next number, and waits for the earlier phases to end.
     The steps are even in number, so that the states end in the copy in which they began.
     """
     hypotheses, rows, tables = memory + batch * at.UTTERANCE_FIELDS, batch * SIZES.beam, (lm, segments, words, phrases)
