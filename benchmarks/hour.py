@@ -32,7 +32,7 @@ def write_hour(path):
 
 def main():
     aligner, meter, inside, found = speech.Aligner(device="cpu"), Meter(torch.device("cpu")), [], []
-    network = aligner._model.network
+    network = aligner._aligner.model.network
     network.register_forward_pre_hook(lambda *_: inside.append(-time.perf_counter()))
     network.register_forward_hook(lambda *_: inside.append(time.perf_counter()))
     with tempfile.TemporaryDirectory() as folder:

@@ -14,6 +14,7 @@ from benchmarks.decoding import SHARED
 from pathsum import speech
 from pathsum.speech import audio
 from pathsum.speech.clips import cut
+from pathsum.speech.pipeline import Job
 
 FRAME_SECONDS, RATE, DRAWS = 0.02, 16_000, 4
 CASES = {
@@ -128,8 +129,9 @@ def report_cuts(aligner, samples, lines):
 
 def main():
     parts = recordings()
-    model = (aligner := speech.Aligner(device="cpu"))._model
-    scores, tokens = model.emissions(np.concatenate(parts)), list(model.vocabulary.names)
+    model = (aligner := speech.Aligner(device="cpu"))._aligner.model
+    job = Job(None, audio.source(np.concatenate(parts), RATE, RATE), keeps_frames=True)
+    scores, tokens = aligner._aligner.pipeline().run_one(job).frames, list(model.vocabulary.names)
     lines = lines_of(SHARED, np.cumsum([0, *map(len, parts)]) / RATE)
     print("| text | | within 40 ms | worst | unspoken lines marked | spoken lines marked |\n" + "| --- " * 6 + "|")
     for case, changes in CASES.items():

@@ -79,6 +79,13 @@ def dtype(request, interpreted):
     return request.param
 
 
+@pytest.fixture
+def _small_default_model(monkeypatch):
+    """In place of the 2.5 GB that `transcribe` would download."""
+    hub = pytest.importorskip("pathsum.speech.models.hub", exc_type=ImportError)
+    monkeypatch.setattr(hub, "DEFAULT_RECOGNIZER", hub.DEFAULT_CTC_MODEL)
+
+
 @pytest.fixture(scope="session")
 def shared():
     """The folder of recordings and known answers."""

@@ -1,5 +1,6 @@
 """Models of several kinds, tiny and untrained."""
 
+import functools
 import json
 
 import pytest
@@ -65,6 +66,39 @@ def letter_model(folder):
         vocab_size=16, pad_token_id=15, conv_dim=[8] * 7, initializer_range=0.5, **TINY
     )
     return transformers.Wav2Vec2ForCTC(config), transformers.Wav2Vec2FeatureExtractor(), letter_tokenizer(folder)
+
+
+def parakeet(folder, kind):
+    """`kind` is CTC, RNNT or TDT. It emits a token every few frames."""
+    tokenizer, encoder = (
+        piece_tokenizer(),
+        {"subsampling_conv_channels": 4, "num_mel_bins": 16, "initializer_range": 0.5},
+    )
+    options = {"encoder_config": TINY | encoder, "vocab_size": 11, "initializer_range": 0.5}
+    if kind == "CTC":
+        options["pad_token_id"] = 10
+    else:
+        options |= {"pad_token_id": 0, "blank_token_id": 10, "decoder_hidden_size": 16, "max_symbols_per_step": 2}
+    network = getattr(transformers, f"ParakeetFor{kind}")(getattr(transformers, f"Parakeet{kind}Config")(**options))
+    bias = (network.ctc_head if kind == "CTC" else network.joint.head).bias.data
+    bias[0], bias[10] = -30, 2
+    return network, transformers.ParakeetFeatureExtractor(feature_size=16), tokenizer
+
+
+PARAKEETS = {kind: functools.partial(parakeet, kind=kind) for kind in ("CTC", "RNNT", "TDT")}
+
+
+def remembering(model):
+    """Has a loaded model encode the same batch only once."""
+    encode, known = model.encode, {}
+
+    def remembered(features):
+        if (key := features.values.cpu().numpy().tobytes()) not in known:
+            known[key] = encode(features)
+        return known[key]
+
+    model.encode = remembered
+    return model
 
 
 def saved(build, folder):

@@ -40,25 +40,17 @@ def commands_of(page):
 @pytest.fixture(scope="module")
 def load_model():
     """The examples share one real model, which hears the same samples once."""
-    from pathsum.speech.models.ctc import CtcModel
+    from pathsum.speech.models.families import load
+    from tests.models import remembering
 
-    @functools.cache
-    def load(name, device, language):
-        model = CtcModel(name, device, language)
-        listen = model.forward
-        remembered = functools.cache(lambda data: listen(np.frombuffer(data, np.float32)))
-        model.forward = lambda samples: remembered(samples.tobytes())
-        return model
-
-    return load
+    return functools.cache(lambda *arguments: remembering(load(*arguments)))
 
 
 @pytest.fixture
-def _in_a_clone(tmp_path, monkeypatch, load_model):
+def _in_a_clone(tmp_path, monkeypatch, load_model, _small_default_model):
     shutil.copytree(tables.ROOT / "examples", tmp_path / "examples")
     monkeypatch.chdir(tmp_path)
-    for user in ("models.ctc", "transcriber"):
-        monkeypatch.setattr(f"pathsum.speech.{user}.CtcModel", load_model)
+    monkeypatch.setattr("pathsum.speech.models.families.load", load_model)
 
 
 @pytest.mark.usefixtures("_in_a_clone")

@@ -34,6 +34,7 @@ def model(tmp_path_factory):
 def command(tmp_path, monkeypatch, model):
     """Over a folder of pairs, whose lengths make several batches."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("pathsum.speech.corpus.worker.CPU_BATCH_SECONDS", 8)
     Path("in").mkdir()
     for i in range(COUNT):
         write_audio(f"in/{i}.wav", np.random.default_rng(i).normal(size=int(9000 * 1.15**i)) / 9, 16000, "pcm_s16le")
@@ -84,6 +85,12 @@ def test_only_what_changed_is_done_again(command):
     } - {"5.json"}
     assert main([*command, "out", "--gap-penalty", "2"]) == 0
     assert summary()["aligned"] == COUNT
+
+
+def test_a_resumed_run_parses_each_result_once(command, monkeypatch):
+    assert main([*command, "out"]) == 0
+    monkeypatch.setattr(speech.formats.native, "loads", loads := mock.Mock(wraps=speech.formats.native.loads))
+    assert (main([*command, "out"]), summary()["reused"], loads.call_count) == (0, COUNT, COUNT + 1)
 
 
 def test_a_full_disk_stops_the_run_and_the_next_goes_on(command, monkeypatch, capsys):
@@ -192,13 +199,13 @@ def test_a_copied_folder_resumes_and_a_new_pathsum_or_model_does_it_again(comman
     assert main([*command, "first"]) == 0
     shutil.copytree("first", "out", copy_function=shutil.copy)
     assert (main([*command, "out"]), summary()["reused"]) == (0, COUNT)
-    for revision in ("corpus.store.pathsum_revision", "models.ctc.revision_of"):
+    for revision in ("corpus.store.pathsum_revision", "models.hub.revision_of"):
         monkeypatch.setattr(f"pathsum.speech.{revision}", lambda *_: "new")
         assert (main([*command, "out"]), summary()["aligned"], len(results("out"))) == (0, COUNT, 2 * COUNT)
 
 
 def test_a_hub_models_revision_is_its_commit():
-    assert re.fullmatch("[0-9a-f]{40}", speech.models.ctc.revision_of(speech.models.ctc.DEFAULT_MODEL))
+    assert re.fullmatch("[0-9a-f]{40}", speech.models.hub.revision_of(speech.models.hub.DEFAULT_CTC_MODEL))
 
 
 def test_only_the_item_that_kills_its_workers_fails():

@@ -2,19 +2,25 @@ import io
 import json
 import shutil
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from pathsum.cli import main
+from pathsum.cli.transcribe import FORMATS
 from pathsum.wfst import Graph
+from tests import models
 from tests.clips import FRAME_SECONDS, SILLY, read_clips
-from tests.recordings import SAMPLE, read_audio
+from tests.recordings import SAMPLE, read_audio, write_audio
 from tests.utterances import aligned
 
 speech = pytest.importorskip("pathsum.speech")
-transcripts, wer = (pytest.importorskip(f"pathsum.speech.{name}") for name in ("formats.transcripts", "wer"))
+streaming, transcripts, wer = (
+    pytest.importorskip(f"pathsum.speech.{name}") for name in ("streaming", "transcripts", "wer")
+)
+pytestmark = pytest.mark.usefixtures("_small_default_model")
 
 
 @pytest.fixture
@@ -82,6 +88,73 @@ def test_alternatives_lattices_confidences_and_boosts(silly, small_graph, tmp_pa
     assert "the word '12:30', which the graph lacks" in capsys.readouterr().err
 
 
+def test_a_folder_is_transcribed_like_a_corpus(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    command = ["transcribe", "in", "--model", str(models.saved(models.PARAKEETS["TDT"], tmp_path / "model"))]
+    Path("in/deep").mkdir(parents=True)
+    for seconds, name in enumerate(["a", "deep/b", "c"], 2):
+        write_audio(f"in/{name}.wav", speech.models.base.noise(seconds * 16000), 16000, "pcm_s16le")
+    assert main(command) == 0
+    printed = dict(line.split(maxsplit=1) for line in capsys.readouterr().out.splitlines())
+    assert list(printed) == ["a", "c", "deep/b"]
+    Path("in/c.wav").write_bytes(b"")
+    kinds = [word for kind in FORMATS for word in ("--format", kind)]
+    assert main([*command, "-o", "out", *kinds]) == 1
+    assert "2 transcribed, 0 finished before, 1 failed" in capsys.readouterr().out
+    assert sorted(path.name for path in Path("out/deep").iterdir()) == sorted(f"b{end}" for end in FORMATS.values())
+    assert Path("out/deep/b.txt").read_text().split() == printed["deep/b"].split()
+    for ending in FORMATS.values():
+        assert main(["transcribe", "in/a.wav", *command[2:], "-o", f"out/one{ending}"]) == 0
+    for ending in ".txt", ".srt", ".vtt", ".ass", ".labels.txt":  # The others hold scores, which a batch may round.
+        assert Path(f"out/one{ending}").read_bytes() == Path(f"out/a{ending}").read_bytes()
+    Path("in/c.wav").unlink()
+    assert main([*command, "-o", "out"]) == 0
+    assert "0 transcribed, 2 finished before" in capsys.readouterr().out
+    assert main([*command, "-o", "out", "--boost", "cab"]) == 0
+    assert ("2 transcribed" in capsys.readouterr().out, Path("out/a.txt").exists()) == (True, False)
+
+
+def test_a_line_is_a_sentence():
+    text = "Mr. J. Hale came, e.g. today. “Did he?” So did I. Then | a pause"
+    words, start = [], 0.0
+    for word in text.split():
+        start += 2 if word == "|" else 0.3
+        words += [speech.HeardWord(word, start, start + 0.3, 1.0)] * (word != "|")
+    found = transcripts.as_alignment(speech.Transcript(tuple(words)))
+    assert found.text.split("\n") == ["Mr. J. Hale came, e.g. today.", "“Did he?”", "So did I.", "Then", "a pause"]
+    assert all(found.text[slice(*word.offsets)] == word.word for word in found.words)
+
+
+def test_a_language_model_and_phrases_need_no_graph(silly, tmp_path, monkeypatch, capsys):
+    said, words = read_clips(silly.parents[2])[SILLY].text, "<s> </s> you don't meen that thought me so silly".split()
+    (lm := tmp_path / "lm").write_text(
+        "\\data\\\nngram 1=11\n\\1-grams:\n-30 mean\n" + "".join(f"-1 {word}\n" for word in [*words, "a"]) + "\\end\\\n"
+    )
+    (phrases := tmp_path / "phrases").write_bytes("\ufeffdon't meen\t40\r\n\r\n".encode("utf-16-le"))
+    for options in ["--lm", str(lm)], ["--boost", "Don't Meen:40"], ["--boost-file", str(phrases)]:
+        assert main(["transcribe", str(silly), *options]) == 0
+        assert capsys.readouterr().out == said.replace("MEAN", "MEEN") + "\n"
+    assert main(["transcribe", str(silly), "--nbest", "3", "--format", "json"]) == 0
+    texts, scores = zip(*(each.values() for each in json.loads(capsys.readouterr().out)["nbest"]), strict=True)
+    assert (texts[0], len(set(texts)), list(scores)) == (said, 3, sorted(scores, reverse=True))
+    samples = io.BufferedReader(io.BytesIO(speech.audio.as_pcm(read_audio(silly))))
+    monkeypatch.setattr(sys, "stdin", SimpleNamespace(buffer=samples))
+    assert main(["transcribe", "--stream", "-", "--lm", str(lm)]) == 0
+    assert capsys.readouterr().out == said.replace("MEAN", "MEEN") + "\n"
+
+
+@pytest.mark.parametrize("kind", models.PARAKEETS)
+def test_each_family_boosts_and_streams(tmp_path, kind):
+    folder, samples = models.saved(models.PARAKEETS[kind], tmp_path), speech.models.base.noise(6 * 16000)
+    transcriber, boost = speech.Transcriber(folder), {"Dead cab": 60}
+    plain, boosted = (transcriber.transcribe(samples, sample_rate=16000, boost=each, nbest=2) for each in (None, boost))
+    assert ("dead cab" in plain.text, "dead cab" in boosted.text, boosted.nbest[0].text) == (False, True, boosted.text)
+    for phrases in None, boost:
+        updates = list(streaming.transcribe_stream(transcriber._recognizer, [samples], phrases))
+        ended = [word.word for update in updates if update.ended for word in update.ended.words]
+        assert [word for update in updates for word in update.words] == ended != []
+
+
 class Trickle(io.BufferedReader):
     """Gives an odd number of bytes at a time, and notes what had been printed by then."""
 
@@ -123,10 +196,8 @@ def test_a_graph_must_fit_the_model_and_the_audio():
 
 def test_words_stay_text_in_each_format():
     timed = [("<i>", 0.0, 0.5), ("a-->b", 0.5, 1.0), ("new\nyork", 3661.25, 3662.0)]
-    transcript = speech.Transcript(tuple(speech.HeardWord(*word, 1.0) for word in timed))
-    written = {
-        kind: transcripts.render(kind, "x", transcript, True, seconds=3662.2) for kind in ("text", "json", "ctm", "srt")
-    }
+    transcript = speech.Transcript(tuple(speech.HeardWord(*word, 1.0) for word in timed), end=3662.2)
+    written = {kind: transcripts.render(kind, "x", transcript, True) for kind in ("text", "json", "ctm", "srt")}
     assert written["text"] == "<i> a-->b new york\n"
     assert [word["word"] for word in json.loads(written["json"])["words"]] == [word for word, _, _ in timed]
     assert written["ctm"] == "x 1 0.000 0.500 <i>\nx 1 0.500 0.500 a-->b\nx 1 3661.250 0.750 new_york\n"
@@ -138,11 +209,13 @@ def test_words_stay_text_in_each_format():
 def test_a_transcripts_cues_are_those_of_its_alignment(tmp_path):
     said = "good day to you all . . " + "the words go on and on without a pause " * 4
     (found := aligned(said, said.replace(" .", ""))).save(tmp_path / "a.srt")
-    transcript = speech.Transcript(tuple(speech.HeardWord(w.word, w.start, w.end, w.score) for w in found.words))
-    written = transcripts.render("srt", "a", transcript, True, seconds=found.end)
+    transcript = speech.Transcript(
+        tuple(speech.HeardWord(w.word, w.start, w.end, w.score) for w in found.words), end=found.end
+    )
+    written = transcripts.render("srt", "a", transcript, True)
     assert written == (tmp_path / "a.srt").read_text()
     assert written.count("-->") > 2
-    assert transcripts.render("srt", "a", speech.Transcript(()), True, seconds=1) == ""
+    assert transcripts.render("srt", "a", speech.Transcript((), end=1), True) == ""
 
 
 @pytest.mark.parametrize(
@@ -166,6 +239,16 @@ def test_one_recordings_reference_needs_no_name(tmp_path):
         ([SAMPLE, SAMPLE], "is the name of 2 of the recordings"),
         ([SAMPLE, "text", "--format", "srt"], "holds one recording"),
         ([SAMPLE, "--language", "de"], "the model has no adapters"),
+        ([SAMPLE, "--lm", "text"], "text"),
+        ([SAMPLE, "--lm", "text", "--graph", "text"], "--lm does not go with --graph"),
+        ([SAMPLE, "--lm-weight", "1"], "--lm-weight needs --lm"),
+        ([SAMPLE, "--boost", "да"], "'да', which the tokens cannot spell"),
+        ([SAMPLE, "--boost-file", "missing"], "missing: No such file"),
+        ([SAMPLE, "-o", "a.doc"], "a.doc: must end in .json"),
+        ([SAMPLE, "-o", "text"], "text: exists, and is not pathsum's own"),
+        ([SAMPLE, "text", "-o", "a.srt"], "several recordings need one folder"),
+        ([SAMPLE, "--format", "html"], "name their files with -o"),
+        (["."], ".: holds no recordings"),
         ([SAMPLE, "--beam", "3"], "--beam needs --graph"),
         (["-"], "--stream goes with - as the only AUDIO"),
         ([SAMPLE, "--graph", "text", "--nbest", "2", "--format", "ctm"], "--nbest goes with --format json"),

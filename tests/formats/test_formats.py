@@ -97,7 +97,7 @@ def test_a_lattice_in_the_formats_of_others(lattice, ending):
 
 
 def test_a_transcript(speech, lattice):
-    from pathsum.speech.formats import transcripts
+    from pathsum.speech import transcripts
 
     transcript = speech.Transcript((speech.HeardWord("two", 0.0, 0.04, 0.5, 0.625),), True, lattice)
     Path("a.jsonl").write_bytes(transcripts.render("json", "a", transcript, True, 2).encode())
@@ -122,7 +122,7 @@ def align_corpus(alignment, monkeypatch):
     """Runs the command with a model that gives the stored alignment and a warning."""
     found = dataclasses.replace(alignment, warnings=("a warning",))
     monkeypatch.setattr("pathsum.speech.corpus.store.pathsum_revision", lambda: "1")
-    monkeypatch.setattr("pathsum.speech.models.ctc.revision_of", lambda name: "1")
+    monkeypatch.setattr("pathsum.speech.models.hub.revision_of", lambda name: "1")
     monkeypatch.setattr(
         "pathsum.speech.corpus.worker.in_one_process", lambda batches, config: ((i, found) for b in batches for i in b)
     )

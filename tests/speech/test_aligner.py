@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from tests.clips import FRAME_SECONDS, SILLY, read_clips
+from tests.models import remembering
 from tests.recordings import read_audio, write_video
 from tests.utterances import aligned
 
@@ -15,15 +16,7 @@ speech = pytest.importorskip("pathsum.speech", exc_type=ImportError)
 @pytest.fixture(scope="module")
 def aligner():
     """Many tests align other texts with the same clips, so the model hears each window once."""
-    made, heard = speech.Aligner(), {}
-    listen = made._model.forward
-
-    def scores(samples):
-        if (key := samples.tobytes()) not in heard:
-            heard[key] = listen(samples)
-        return heard[key]
-
-    made._model.forward = scores
+    remembering((made := speech.Aligner())._aligner.model)
     return made
 
 
@@ -66,7 +59,7 @@ def test_long_audio_does_not_drift(aligner, shared):
     errors = np.array([word.start for word in words]) - alone
     assert (abs(errors) <= 0.0401).mean() >= 0.99
     assert abs(errors[-50:].mean()) < 0.01
-    assert reports[:3] + reports[-1:] == [(done, offsets[-1]) for done in (0, 20, 40, offsets[-1])]
+    assert (len(reports) > 3, reports == sorted(reports), reports[-1]) == (True, True, (offsets[-1],) * 2)
 
 
 def test_text_as_people_write_it_gets_the_plain_texts_times(align):

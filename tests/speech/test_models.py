@@ -12,7 +12,7 @@ from tests.models import LETTERS, letter_tokenizer, mel_model_with_adapter, piec
 from tests.utterances import hearing
 
 speech = pytest.importorskip("pathsum.speech", exc_type=ImportError)
-ModelTokenizer, ctc = speech.text.tokenize.ModelTokenizer, speech.models.ctc
+ModelTokenizer, hub, load = speech.text.tokenize.ModelTokenizer, speech.models.hub, speech.models.families.load
 
 
 @pytest.mark.parametrize(
@@ -70,27 +70,40 @@ def test_a_model_that_cannot_serve_is_named(tmp_path):
         speech.Aligner(tmp_path)
 
 
-@pytest.mark.parametrize("build", [models.letter_model, mel_model_with_adapter, subword_model_at_8_khz])
-def test_a_batch_gives_each_clip_its_own_scores(tmp_path, build):
-    model = speech.Aligner(models.saved(build, tmp_path))._model
+def test_a_model_of_another_kind_is_refused_by_name(tmp_path):
+    models.transformers.WhisperConfig().save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="is a whisper model, which pathsum cannot run"):
+        speech.Transcriber(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "build", [models.letter_model, mel_model_with_adapter, subword_model_at_8_khz, *models.PARAKEETS.values()]
+)
+def test_a_batch_gives_each_clip_what_transformers_gives_it_alone(tmp_path, build):
+    model = load(models.saved(build, tmp_path), dtype=torch.float32)
     clips = [np.random.default_rng(0).normal(size=count).astype(np.float32) for count in (30_000, 27_777, 23_456)]
     # The adapter's strided convolution hears the padding.
     assert model.ignores_padding or build is mel_model_with_adapter
-    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        for together, clip in zip(model.batch_emissions(clips), clips, strict=True):
-            torch.testing.assert_close(together, model.emissions(clip), atol=1e-3, rtol=0)
+    clips, network = clips if model.ignores_padding else clips[:1], model.network
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False), torch.no_grad():
+        for found, clip in [*zip(model.forward(clips), clips, strict=True), (model.forward(clips[-1:])[0], clips[-1])]:
+            given = model.extractor(clip, sampling_rate=model.sample_rate, return_tensors="pt").to(model.device)
+            if model.is_transducer:
+                expected = network.get_audio_features(**given).pooler_output[0]
+            else:
+                expected = network(**given).logits[0].log_softmax(-1)
+            torch.testing.assert_close(found, expected[: len(found)], atol=2e-3, rtol=0)
+            assert len(expected) - len(found) <= ("parakeet" in network.config.model_type)
 
 
-def test_batches_hold_like_lengths():
-    assert list(ctc.batches([1, 20, 30, 20, 1.2, 19, 20, 20, 29])) == [[2], [8], [1, 3, 6, 7], [5], [4, 0]]
-
-
-@pytest.mark.parametrize("count", [64_000, 64_001, 95_999, 96_000])
-def test_chunks_cover_every_frame_once_however_the_samples_come(tmp_path, count):
-    model = ctc.CtcModel(models.saved(models.letter_model, tmp_path), torch.device("cpu"))
-    noise = np.random.default_rng(0).normal(size=count).astype(np.float32)
-    whole, pieces = (torch.cat(list(model.chunked(np.array_split(noise, n), 1, 2, 1))) for n in (1, 37))
-    assert (len(whole), torch.equal(whole, pieces)) == (len(model.forward(noise)), True)
+def test_a_model_that_overflows_float16_goes_on_in_float32(tmp_path):
+    network, *others = models.letter_model(tmp_path)
+    network.lm_head.weight.data[3] = 6e4 * network.lm_head.weight.data[3].sign()
+    for part in (network, *others):
+        part.save_pretrained(tmp_path)
+    model = load(tmp_path, dtype=torch.float16)
+    assert model.forward([speech.models.base.noise(8000)])[0].amax(1).isfinite().all()
+    assert model.dtype == torch.float32
 
 
 def test_the_blank_is_the_models_own_and_not_its_padding(tmp_path):
@@ -98,9 +111,7 @@ def test_the_blank_is_the_models_own_and_not_its_padding(tmp_path):
     network.config.blank_token_id = 14
     for part in (network, *others):
         part.save_pretrained(tmp_path)
-    assert (
-        speech.Transcriber(tmp_path).model.vocabulary.blank == ctc.load_tokenizer(str(tmp_path)).vocabulary.blank == 14
-    )
+    assert load(tmp_path).vocabulary.blank == hub.load_tokenizer(str(tmp_path)).vocabulary.blank == 14
 
 
 @pytest.mark.parametrize("kind", ["space", "byte level", "byte fallback"])
@@ -116,8 +127,13 @@ def test_words_are_spelled_as_the_tokenizer_spells_a_sentence(kind, by_model):
     else:
         found = speech.align_emissions(scores, text, names, 0.02)
     assert [(word.kind, word.confidence) for word in found.words] == [("spelled", 1)] * 6
-    emissions = speech.decoding.Emissions(scores, ModelTokenizer(tokenizer, len(names), 0).vocabulary, 0.02)
-    assert speech.decoding.greedy_transcript(emissions).text == text
+    greedy = speech.searches.GreedyCtc(ModelTokenizer(tokenizer, len(names), 0).vocabulary)
+    assert (
+        speech.decoding.transcript_of(
+            greedy.decode(scores[None], [len(scores)]), speech.decoding.Clock(0.02), None
+        ).text
+        == text
+    )
 
 
 @pytest.fixture
@@ -144,7 +160,7 @@ def test_an_mms_models_adapter_is_chosen_by_language(mms):
     noise = np.random.default_rng(0).normal(size=8000)
     for language, letter in {None: "e", "de-AT": "d", "deu": "d", "yo": "y", "srp-script_latin": "s"}.items():
         assert speech.Transcriber(mms, language=language).transcribe(noise, sample_rate=16000).text == letter
-        assert ctc.load_tokenizer(str(mms), language).vocabulary.names[-1] == letter
+        assert hub.load_tokenizer(str(mms), language).vocabulary.names[-1] == letter
     assert speech.Aligner(mms, language="yor").align(noise, "y", sample_rate=16000).words[0].score == 1
     for language, message in {"sr": "2 adapters for 'sr': name one, such as srp-", "fr": "0 adapters"}.items():
         with pytest.raises(ValueError, match=message):

@@ -79,7 +79,9 @@ def align(options: argparse.Namespace) -> "Alignment":
         file = EmissionsFile(options.emissions, **described)
         return aligner.align_emissions_file(file, text, sound, config, options.device)
     audio.probe(options.audio, options.channel, options.track)  # Before the model's slow load.
-    model = aligner.Aligner(common.model_of(options), device=options.device, **vars(config))
+    model = aligner.Aligner(
+        common.model_of(options), device=options.device, dtype=common.dtype_of(options), **vars(config)
+    )
     with common.progress_bar("Aligning") as progress:
         return model.align(options.audio, text, channel=options.channel, track=options.track, progress=progress)
 

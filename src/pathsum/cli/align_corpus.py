@@ -5,10 +5,8 @@ import functools
 from pathlib import Path
 
 from pathsum._core import writing
-from pathsum.cli import align, common, report
+from pathsum.cli import align, common, folders
 
-FORMATS = {name.lower(): f".{name}" for name in ("json", "srt", "vtt", "ass", "TextGrid", "ctm", "html")}
-FORMATS |= {"audacity": ".labels.txt", "nemo": ".jsonl", "lhotse": ".jsonl.gz"}
 MAX_WORKERS = 4096
 
 
@@ -18,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--format",
         type=str.lower,
-        choices=list(FORMATS),
+        choices=list(folders.FORMATS),
         action="append",
         default=[],
         help="write this beside the JSON",
@@ -42,25 +40,19 @@ def run(options: argparse.Namespace) -> int:
     options.source.stat()
     writing.check_folder(options.output)
     common.quiet_transformers()
-    from pathsum.speech.corpus import parallel, sources, store, worker
-    from pathsum.speech.corpus.run import Runner, align_corpus
+    from pathsum.speech.corpus import parallel, sources, worker
+    from pathsum.speech.corpus.run import Runner
 
     model = str(Path(name).absolute()) if Path(name := common.model_of(options)).is_dir() else name
-    config = worker.WorkerConfig(model, options.device, align.config_of(options), options.track, options.encoding)
+    config = worker.WorkerConfig(
+        model, options.device, align.config_of(options), options.track, options.encoding, common.dtype_of(options)
+    )
     corpus = sources.read(options.source, options.output, options.channel, options.encoding)
-    endings = list(dict.fromkeys(FORMATS[kind] for kind in options.format if kind != "json"))
-    results = store.Store(options.output, options.source, corpus.entries, endings, config, options.overwrite)
     runner: Runner = functools.partial(worker.in_one_process, config=config)
     if on_cluster:
         runner = functools.partial(parallel.on_ray, config=config, workers=options.workers, address=options.ray)
     elif options.ray or options.workers:
         runner = functools.partial(parallel.in_processes, config=config, workers=options.workers)
-    with common.progress_bar("Aligning", log_every=30) as progress:
-        summary = align_corpus(corpus, results, runner, progress)
-    where = f"in {options.output / store.SUMMARY}"
-    report.first_few([f"warning: {each['name']}: {each['warning']}" for each in summary.warnings], where)
-    report.first_few([f"failed: {each['name']}: {each['cause']}" for each in summary.failures], where)
-    print(
-        f"{summary.aligned} aligned, {summary.reused} finished before, {len(summary.failures)} failed: listed {where}"
+    return folders.fill(
+        options, options.source, corpus, runner, config.settings(), folders.FORMATS, ("Aligning", "aligned")
     )
-    return 1 if summary.failures else 0

@@ -20,17 +20,21 @@ def add_command(commands: Any, name: str, summary: str | None, **defaults: Any) 
     return parser
 
 
-def add_model(parser: Any) -> None:
-    parser.add_argument(
-        "--model", metavar="NAME", help="a Hugging Face CTC model or its folder (default: facebook/wav2vec2-base-960h)"
-    )
+def add_model(parser: Any, default: str = "facebook/wav2vec2-base-960h") -> None:
+    parser.add_argument("--model", metavar="NAME", help=f"a Hugging Face model or its folder (default: {default})")
 
 
 def model_of(options: argparse.Namespace) -> str:
     """The option has no default of its own, because some commands must know whether it was given."""
-    from pathsum.speech.models.ctc import DEFAULT_MODEL
+    from pathsum.speech.models import hub
 
-    return options.model or DEFAULT_MODEL
+    return options.model or hub.DEFAULT_CTC_MODEL
+
+
+def dtype_of(options: argparse.Namespace) -> Any:
+    import torch
+
+    return options.dtype and getattr(torch, options.dtype)
 
 
 def add_special_tokens(parser: Any) -> None:
@@ -56,10 +60,15 @@ def _channel(given: str) -> int:
     raise argparse.ArgumentTypeError(f"{given!r} is not left, right or a number from 0")
 
 
-def add_speech_options(parser: argparse.ArgumentParser, language: str) -> None:
+def add_speech_options(parser: argparse.ArgumentParser, language: str, **model: str) -> None:
     """Those of every command that runs a model on audio."""
-    add_model(parser)
+    add_model(parser, **model)
     add_device(parser)
+    parser.add_argument(
+        "--dtype",
+        choices=["float16", "bfloat16", "float32"],
+        help="the model's (default: float16 on a GPU, or float32)",
+    )
     parser.add_argument("--language", metavar="CODE", help=language)
     parser.add_argument("--channel", metavar="N", type=_channel, help="left, right, 0, 1, ... (default: their mean)")
     parser.add_argument("--track", metavar="N", help="a video's audio track: 0, 1, ... or a language, such as de")
@@ -91,7 +100,9 @@ def progress_bar(title: str, log_every: float = math.inf) -> Iterator[Callable[[
     with needs_extra("speech"):
         from rich.console import Console
         from rich.progress import Progress
-    with Progress(console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()) as bar:
+    # Results that are printed meanwhile stay on standard output, unless that is the same terminal.
+    console, is_shared = Console(stderr=True, soft_wrap=True), sys.stdout.isatty()
+    with Progress(console=console, transient=True, disable=not sys.stderr.isatty(), redirect_stdout=is_shared) as bar:
         task, logged = bar.add_task(title, total=None), time.monotonic()
 
         def update(done: float, total: float) -> None:

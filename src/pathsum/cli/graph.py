@@ -78,9 +78,11 @@ def _vocabulary(options: argparse.Namespace) -> tuple["Vocabulary", Callable[[st
 
     if not options.tokens:
         common.quiet_transformers()
-        from pathsum.speech.models.ctc import load_tokenizer
+        from pathsum.speech.models.hub import TRANSDUCERS, config_of, load_tokenizer
 
-        tokenizer = load_tokenizer(common.model_of(options), options.language)
+        if config_of(name := common.model_of(options)).model_type in TRANSDUCERS:
+            raise ValueError(f"model {name}: is a transducer, and a graph needs a CTC model: use `transcribe --lm`")
+        tokenizer = load_tokenizer(name, options.language)
         return tokenizer.vocabulary, tokenizer.tokenize
     vocabulary = Vocabulary.read(options.tokens, options.blank, options.separator, options.encoding)
     if not options.lexicon and not vocabulary.are_characters:

@@ -5,13 +5,15 @@ from pathsum._core.errors import needs_extra
 with needs_extra("speech"):
     from pathsum.speech.aligner import Aligner, Alignment, align_emissions
     from pathsum.speech.audio import read_audio
-    from pathsum.speech.results import AlignedWord, Character, Gap, HeardWord, Line, Recording, Transcript
+    from pathsum.speech.results import AlignedWord, Character, Gap, HeardWord, Line, Recording
     from pathsum.speech.transcriber import Transcriber
+    from pathsum.speech.transcripts import Alternative, Transcript
 
 __all__ = [
     "AlignedWord",
     "Aligner",
     "Alignment",
+    "Alternative",
     "Character",
     "Gap",
     "HeardWord",

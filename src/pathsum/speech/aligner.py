@@ -2,8 +2,9 @@
 
 import dataclasses
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 from numpy.typing import ArrayLike
@@ -12,15 +13,19 @@ from torch import Tensor
 from pathsum._core import checks
 from pathsum.align.lines import MAX_CELLS
 from pathsum.speech import audio as audio_io
-from pathsum.speech import confidence, formats, word_alignment
+from pathsum.speech import confidence, formats, searches, transducer_alignment, word_alignment
 from pathsum.speech.audio import Audio
 from pathsum.speech.decoding import Emissions
 from pathsum.speech.formats import native
-from pathsum.speech.models import ctc, emissions
+from pathsum.speech.models import emissions, families, hub
+from pathsum.speech.models.base import Model
+from pathsum.speech.models.parakeet import ParakeetTransducer
+from pathsum.speech.pipeline import Job, Pipeline, Progress
 from pathsum.speech.results import AlignedText
 from pathsum.speech.text import parse, verbalize
 from pathsum.speech.text.parse import ParsedText
 from pathsum.speech.text.tokenize import Tokenizer, UnigramTokenizer
+from pathsum.speech.windows import MIN_SECONDS
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,7 +68,8 @@ class AlignmentTask:
         ]
         self._whole_frames = word_alignment.frames_needed([label for line in lines for label in line])
         self._line_frames = min(map(word_alignment.frames_needed, filter(None, lines)), default=0)
-        self._check_fit(int(audio.seconds / frame_seconds) + 2, config.skip_lines)  # Only the model knows exactly.
+        if audio.seconds:  # A file need not state its length, and only the model knows its frames exactly.
+            self._check_fit(int(audio.seconds / frame_seconds) + 2, config.skip_lines)
 
     def _check_fit(self, frames: int, skip_lines: bool) -> None:
         name, needed, seconds = self.text.name, self._whole_frames, self.audio.seconds
@@ -75,7 +81,8 @@ class AlignmentTask:
         if frames * needed > MAX_CELLS:
             raise ValueError(f"{name}: is too much text to align with {seconds / 3600:.1f} hours at once")
 
-    def align(self, log_probs: Tensor) -> Alignment:
+    def align(self, log_probs: Tensor, refine: Callable[[confidence.Scorer], None] | None = None) -> Alignment:
+        """`refine` may give the words other frames and scores, once the lines are found."""
         audio, penalty, skip_lines = self.audio, float(self.config.gap_penalty), bool(self.config.skip_lines)
         self._check_fit(len(log_probs), skip_lines)
         aligner = word_alignment.WordAligner(log_probs, self.vocabulary, self.frame_seconds, self.lines, penalty)
@@ -84,6 +91,8 @@ class AlignmentTask:
             self._check_fit(len(log_probs), skip_lines=False)
             aligner.align(skip_lines=False)
         scorer = confidence.Scorer(Emissions(log_probs, self.vocabulary, self.frame_seconds, audio.start), self.lines)
+        if refine is not None:
+            refine(scorer)
         found = scorer.result(
             self.text, audio.start + max(audio.seconds, len(log_probs) * self.frame_seconds), is_found
         )
@@ -91,12 +100,45 @@ class AlignmentTask:
         return Alignment(**vars(dataclasses.replace(found, warnings=warnings, audio=audio.recording)))
 
 
+class ModelAligner:
+    """A model of any family, with what aligning needs beside it."""
+
+    def __init__(self, model: Model, config: AlignConfig) -> None:
+        self.model, self._config, self._search = model, config, searches.greedy(model).decode
+        self._letters = transducer_alignment.LetterTokenizer(model.vocabulary) if model.is_transducer else None
+
+    def pipeline(self) -> Pipeline:
+        return Pipeline(self.model, self._search)
+
+    def task(self, text: ParsedText, expected: Audio) -> AlignmentTask:
+        if expected.seconds:
+            _check_length(expected)
+        frame_seconds = self.model.frame_seconds / (transducer_alignment.SUBFRAMES if self._letters else 1)
+        return AlignmentTask(text, expected, self._letters or self.model.tokenizer, frame_seconds, self._config)
+
+    def align(self, task: AlignmentTask, job: Job[Any]) -> Alignment:
+        """For a job that has been through the pipeline, and kept its frames."""
+        _check_length(job.audio)
+        task.audio = job.audio
+        if self._letters is None or not isinstance(self.model, ParakeetTransducer):
+            return task.align(job.frames)
+        heard = [each[0] for each in job.hypotheses]
+        lattice = transducer_alignment.Lattice(self.model, job.frames, heard, self._letters)
+        return task.align(lattice.letter_scores(), lattice.refine)
+
+
+def _check_length(audio: Audio) -> None:
+    if audio.seconds < MIN_SECONDS:
+        raise ValueError(f"{audio.name}: lasts less than {MIN_SECONDS} s, too short to align")
+
+
 class Aligner:
     """Finds when each word of a text is said. It holds the model, so make one and use it often.
 
     Args:
-        model: a Hugging Face CTC model's name, or its folder.
+        model: a Hugging Face model's name, or its folder: a CTC model, or Parakeet RNN-T or TDT.
         device: where the model and the search run; the GPU by default, if there is one.
+        dtype: that of the model's arithmetic; by default float16 on a GPU, and float32 elsewhere.
         language: such as "de" or "pt-BR". It chooses an MMS model's adapter, and how numbers are read. By default
             the model stays as it is, and numbers are read in English.
         skip_lines: mark the lines that were never spoken. Otherwise every line gets frames.
@@ -105,15 +147,16 @@ class Aligner:
 
     def __init__(
         self,
-        model: str | os.PathLike[str] = ctc.DEFAULT_MODEL,
+        model: str | os.PathLike[str] = hub.DEFAULT_CTC_MODEL,
         *,
         device: str | torch.device | None = None,
+        dtype: torch.dtype | None = None,
         language: str | None = None,
         skip_lines: bool = True,
         gap_penalty: float = 3.0,
     ) -> None:
-        self._config = AlignConfig(language, skip_lines, gap_penalty)
-        self._model = ctc.CtcModel(model, checks.choose_device(device), language)
+        config = AlignConfig(language, skip_lines, gap_penalty)
+        self._aligner = ModelAligner(families.load(model, device, language, dtype), config)
 
     def align(
         self,
@@ -124,7 +167,7 @@ class Aligner:
         channel: int | None = None,
         track: int | str | None = None,
         encoding: str | None = None,
-        progress: ctc.Progress | None = None,
+        progress: Progress | None = None,
     ) -> Alignment:
         """Give times to every word of `text`; a word is whatever white space sets apart.
 
@@ -140,20 +183,10 @@ class Aligner:
             ValueError: for a file that cannot be understood, or a text that cannot be spelled or cannot fit.
             OSError: for a file that cannot be read.
         """
-        parsed = parse.load(text, encoding)
-        sound = audio_io.load(audio, sample_rate, self._model.sample_rate, channel, track)
-        task = task_for(self._model, parsed, sound, self._config)
-        log_probs = self._model.emissions(sound.samples, progress)
-        del sound
-        return task.align(log_probs)
-
-
-def task_for(model: ctc.CtcModel, text: ParsedText, audio: Audio, config: AlignConfig) -> AlignmentTask:
-    """The task does not hold the samples, which may be gigabytes."""
-    if audio.seconds < ctc.MIN_SECONDS:
-        raise ValueError(f"{audio.name}: lasts less than {ctc.MIN_SECONDS} s, too short to align")
-    described = dataclasses.replace(audio, samples=audio_io.NO_SAMPLES)
-    return AlignmentTask(text, described, model.tokenizer, model.frame_seconds, config)
+        aligner, parsed = self._aligner, parse.load(text, encoding)
+        source = audio_io.source(audio, sample_rate, aligner.model.sample_rate, channel, track)
+        task = aligner.task(parsed, source.expected)
+        return aligner.align(task, aligner.pipeline().run_one(Job(None, source, keeps_frames=True, progress=progress)))
 
 
 def align_emissions(

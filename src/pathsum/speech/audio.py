@@ -6,9 +6,9 @@ import io
 import itertools
 import os
 import struct
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import av
 import numpy as np
@@ -111,6 +111,21 @@ class _Reader:
         elif self.format in ("flac", "mov") or (self.format == "mp3" and _has_frame_count(head)):
             self.stated_seconds = float((self.stream.duration or 0) * self.stream.time_base)
         self._check(self.stated_seconds, self.stream.codec_context.layout.nb_channels)
+
+    @property
+    def container_seconds(self) -> float:
+        return float((self.container.duration or 0) / av.time_base)
+
+    @property
+    def other_tracks(self) -> str:
+        others = _describe(self.tracks, but=self.track)
+        return f"; this is audio track {self.track}, and --track chooses another: {others}" * bool(others)
+
+    def recording(self, path: Path) -> Recording:
+        """As far as it has been read."""
+        codec, track = self.stream.codec_context, self.track if len(self.tracks) > 1 else None
+        shape = codec.sample_rate, round(self.seconds * codec.sample_rate), codec.layout.nb_channels
+        return Recording(str(path), *shape, self.channel, track, tuple(self.holes))
 
     def _check(self, seconds: float, channels: int) -> None:
         if seconds > MAX_HOURS * 3600:
@@ -219,7 +234,7 @@ def probe(path: Path, channel: int | None = None, track: int | str | None = None
     if path.is_fifo():  # A pipe can be read only once.
         return 0.0
     with _open(path, channel, track) as reader:
-        return reader.stated_seconds or float((reader.container.duration or 0) / av.time_base)
+        return reader.stated_seconds or reader.container_seconds
 
 
 def real_path(path: Path) -> str:
@@ -227,43 +242,81 @@ def real_path(path: Path) -> str:
     return str(path.absolute().parent.resolve() / path.name)
 
 
-def read(path: Path, rate: int | None, channel: int | None = None, track: int | str | None = None) -> Audio:
-    """Decode one channel, or the mean of them all. Without a rate, keep no samples."""
-    data = bytearray()  # It grows in place, where joining pieces would hold everything twice.
+class Source(NamedTuple):
+    """Audio that is decoded as it is used, so that a long recording is never held whole."""
+
+    expected: Audio
+    """What is known beforehand. Its seconds are 0 unless the file states them, and then may be a little high."""
+    pieces: Generator[Samples, None, Audio]
+    """From the moment at which the sound starts. It returns what the audio turned out to be, without the samples."""
+
+
+def _decode(
+    path: Path, rate: int | None, channel: int | None, track: int | str | None
+) -> Generator[Samples, None, Audio]:
+    count, delay = 0, None
     with _open(path, channel, track) as reader:
         for piece in reader.pieces(rate):
-            data += piece.data if rate else b""
-        codec, others = reader.stream.codec_context, _describe(reader.tracks, but=reader.track)
-        shape = codec.sample_rate, round(reader.seconds * codec.sample_rate), codec.layout.nb_channels
-    recording = Recording(real_path(path), *shape, channel, reader.track if others else None, tuple(reader.holes))
-    samples = np.frombuffer(data, np.float32)[round(recording.delay * (rate or 0)) :]
+            delay = reader.recording(path).delay if delay is None else delay
+            yield piece[max(round(delay * (rate or 0)) - count, 0) :]
+            count += len(piece)
+        recording, other_tracks = reader.recording(Path(real_path(path))), reader.other_tracks
+    seconds = (count - round(recording.delay * rate)) / rate if rate else recording.seconds - recording.delay
     holes = [f"{at:.2f} to {at + length:.2f} s" for at, length in reader.holes if at and length > SLACK_SECONDS]
     listed = ", ".join(holes[:10]) + f" and in {len(holes) - 10} more places" * (len(holes) > 10)
-    return Audio(
-        str(path),
-        samples,
-        recording.delay,
-        len(samples) / rate if rate else recording.seconds - recording.delay,
-        recording,
-        (f"the audio is missing from {listed}, which counts as silence",) * bool(holes),
-        f"; this is audio track {reader.track}, and --track chooses another: {others}" * bool(others),
-    )
+    warnings = (f"the audio is missing from {listed}, which counts as silence",) * bool(holes)
+    return Audio(str(path), NO_SAMPLES, recording.delay, seconds, recording, warnings, other_tracks)
 
 
-def load(
+def from_file(path: Path, rate: int | None, channel: int | None = None, track: int | str | None = None) -> Source:
+    """One channel, or the mean of them all. The file is not opened until its first piece is wanted."""
+    return Source(Audio(str(path), NO_SAMPLES, 0.0, 0.0), _decode(path, rate, channel, track))
+
+
+def from_memory(audio: Audio) -> Source:
+    def pieces(samples: Samples) -> Generator[Samples, None, Audio]:
+        yield samples
+        return described
+
+    return Source(described := dataclasses.replace(audio, samples=NO_SAMPLES), pieces(audio.samples))
+
+
+def read(path: Path, rate: int | None, channel: int | None = None, track: int | str | None = None) -> Audio:
+    """All of a file at once. Without a rate, keep no samples."""
+    pieces = _decode(path, rate, channel, track)
+    data = bytearray()  # It grows in place, where joining pieces would hold everything twice.
+    try:
+        while True:
+            piece = next(pieces)
+            data += piece.data if rate else b""
+    except StopIteration as end:
+        described: Audio = end.value
+    return dataclasses.replace(described, samples=np.frombuffer(data, np.float32))
+
+
+def _as_choice(channel: int | None, track: int | str | None) -> tuple[int | None, int | str | None]:
+    channel = None if channel is None else checks.as_int("channel", channel)
+    return channel, track if isinstance(track, str | None) else checks.as_int("track", track)
+
+
+def source(
     audio: str | os.PathLike[str] | ArrayLike,
     sample_rate: int | None,
     rate: int,
     channel: int | None = None,
     track: int | str | None = None,
-) -> Audio:
-    """A file, or a caller's samples, at a model's rate."""
-    channel = None if channel is None else checks.as_int("channel", channel)
-    track = track if isinstance(track, str | None) else checks.as_int("track", track)
+) -> Source:
+    """A file, or a caller's samples, at a model's rate. A file's header is read at once."""
+    channel, track = _as_choice(channel, track)
     if isinstance(audio, str | os.PathLike):
         if sample_rate is not None:
             raise ValueError("sample_rate goes with samples only: a file states its own")
-        return read(Path(audio), rate, channel, track)
+        expected, pieces = from_file(path := Path(audio), rate, channel, track)
+        if not path.is_fifo():
+            with _open(path, channel, track) as reader:
+                seconds = reader.stated_seconds and max(reader.stated_seconds, reader.container_seconds)
+                expected = dataclasses.replace(expected, seconds=seconds, other_tracks=reader.other_tracks)
+        return Source(expected, pieces)
     if channel is not None or track is not None:
         raise ValueError("channel and track go with a file only: samples are one channel already")
     if sample_rate is None or checks.as_int("sample_rate", sample_rate) <= 0:
@@ -272,14 +325,15 @@ def load(
     if samples.ndim != 1 or not np.isfinite(samples).all():
         raise ValueError(f"audio must be one channel of finite samples (its shape is {samples.shape})")
     samples = samples if sample_rate == rate else soxr.resample(samples, sample_rate, rate)
-    return Audio("audio", samples, 0.0, len(samples) / rate)
+    return from_memory(Audio("audio", samples, 0.0, len(samples) / rate))
 
 
 def read_audio(
     path: str | os.PathLike[str], sample_rate: int, *, channel: int | None = None, track: int | str | None = None
 ) -> Samples:
     """A file's sound as one channel of float32 samples at this rate. The other arguments are `Aligner.align`'s."""
-    return load(Path(path), None, checks.int_in_range("sample_rate", sample_rate, 1000, 10**6), channel, track).samples
+    rate = checks.int_in_range("sample_rate", sample_rate, 1000, 10**6)
+    return read(Path(path), rate, *_as_choice(channel, track)).samples
 
 
 def pieces_of(recording: Recording, rate: int) -> Iterator[Samples]:

@@ -1,33 +1,91 @@
-"""From emissions to a transcript: along the greedy path, or a graph's best one."""
+"""From a search's tokens, or a graph's best path, to words with times."""
 
 import dataclasses
+import functools
 import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from pathsum.align.spans import merge_tokens
-from pathsum.speech.results import HeardWord, Transcript
+from pathsum.search.hypotheses import TimedHypothesis
+from pathsum.speech import seams
+from pathsum.speech.results import HeardWord
+from pathsum.speech.text.tokenize import spoken_parts
+from pathsum.speech.transcripts import Alternative, Transcript
 from pathsum.text.vocabulary import Vocabulary
 from pathsum.wfst import Graph, Hypothesis
 
 WordSpans = list[tuple[str, tuple[int, int]]]
+_SHARE_OF_A_FRAME = 0.25
 
 
 def greedy_words(vocabulary: Vocabulary, path: Tensor) -> tuple[WordSpans, bool]:
     """The words of a token for each frame, and whether the last of them has ended."""
-    words, has_ended, starts = list[tuple[list[int], list[int]]](), True, set(vocabulary.word_starts)
-    # Without separators or marks, nothing tells where words end, so each token stands alone.
-    are_alone = vocabulary.separator is None and not starts
-    for span in merge_tokens(path, path, vocabulary.blank):
-        has_ended |= are_alone or span.token == vocabulary.separator or span.token in starts
-        if vocabulary.piece_bytes[span.token]:
-            if has_ended:
-                words.append(([], [span.start, 0]))
-            words[-1][0].append(span.token)
-            words[-1][1][1], has_ended = span.end, False
-    return [(vocabulary.decode(tokens), (start, end)) for tokens, (start, end) in words], has_ended
+    spans = merge_tokens(path, path, vocabulary.blank)
+    words = vocabulary.split_words(tokens := [span.token for span in spans])
+    timed = [
+        (vocabulary.decode(tokens[i] for i in word), (spans[word[0]].start, spans[word[-1]].end)) for word in words
+    ]
+    return timed, has_ended(vocabulary, tokens, words)
+
+
+def has_ended(vocabulary: Vocabulary, tokens: Sequence[int], words: list[list[int]]) -> bool:
+    """Whether no further token could lengthen the last of these words."""
+    return not words or not vocabulary.word_breaks.isdisjoint(tokens[words[-1][-1] + 1 :])
+
+
+class Clock(NamedTuple):
+    frame_seconds: float
+    start: float = 0.0
+
+    def seconds(self, frame: float) -> float:
+        return round(self.start + frame * self.frame_seconds, 6)
+
+
+class Heard(NamedTuple):
+    """A word of a hypothesis. Its frames leave out its punctuation, which a model may emit much later."""
+
+    text: str
+    start: int
+    end: int
+    score: float
+    positions: list[int]
+    """Those of all its tokens."""
+
+
+@functools.cache
+def is_spoken(piece: str) -> bool:
+    """Part of a character counts as spoken."""
+    return "\ufffd" in piece or piece == "'" or bool(spoken_parts(piece))
+
+
+def heard_words(found: TimedHypothesis) -> Iterator[Heard]:
+    if not (tokens := found.tokens):
+        return
+    vocabulary, frames, durations, confidences = found.vocabulary, found.frames, found.durations, found.confidences
+    assert vocabulary is not None
+    for word in vocabulary.split_words(tokens):
+        spoken = [i for i in word if is_spoken(vocabulary.pieces[tokens[i]])] or word
+        weights = [durations[i] or 1 for i in spoken]
+        score = sum([confidences[i] * weight for i, weight in zip(spoken, weights, strict=True)]) / sum(weights)
+        start, end = frames[spoken[0]], frames[spoken[-1]] + weights[-1]
+        yield Heard(vocabulary.decode([tokens[i] for i in word]), start, end, score, word)
+
+
+def transcript_of(windows: Sequence[Sequence[TimedHypothesis]], clock: Clock, nbest: int | None) -> Transcript:
+    """From each window's hypotheses. A transducer may put several words in one frame: they share it."""
+    heard, words, free = [word for each in windows for word in heard_words(each[0])], [], math.inf
+    for text, start, end, score, _ in reversed(heard):
+        last = min(end, free)
+        free = start if start < last else max(last - _SHARE_OF_A_FRAME, 0)
+        words.append(HeardWord(text, clock.seconds(free), clock.seconds(last), round(score, 6)))
+    choices = seams.best_choices(windows, nbest) if nbest else []
+    others = (Alternative(" ".join(filter(None, (part.text for part in parts))), score) for score, parts in choices)
+    return Transcript(tuple(reversed(words)), nbest=tuple(others))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,7 +102,10 @@ class Emissions:
 
 
 def _timed(emissions: Emissions, words: WordSpans, path: Tensor) -> list[HeardWord]:
-    probs, vocabulary = emissions.log_probs.gather(1, path[:, None])[:, 0].exp().cpu().numpy(), emissions.vocabulary
+    probs, vocabulary = (
+        emissions.log_probs.gather(1, path[:, None])[:, 0].double().exp().cpu().numpy(),
+        emissions.vocabulary,
+    )
     pauses = [vocabulary.blank, -1 if vocabulary.separator is None else vocabulary.separator]
     is_letter, timed = ~np.isin(path.cpu().numpy(), pauses), []
     for text, (start, end) in words:
@@ -52,11 +113,6 @@ def _timed(emissions: Emissions, words: WordSpans, path: Tensor) -> list[HeardWo
         score = round(float(own.mean()), 6) if len(own) else 0.0
         timed.append(HeardWord(text, emissions.seconds(start), emissions.seconds(end), score))
     return timed
-
-
-def greedy_transcript(emissions: Emissions) -> Transcript:
-    path = emissions.log_probs.argmax(1)
-    return Transcript(tuple(_timed(emissions, greedy_words(emissions.vocabulary, path)[0], path)))
 
 
 def graph_transcript(emissions: Emissions, graph: Graph, found: Hypothesis, name: str) -> Transcript:

@@ -4,8 +4,6 @@ import dataclasses
 import itertools
 from collections.abc import Sequence
 
-from pathsum.wfst import Lattice
-
 SPELLED, WILDCARD, SILENT, UNSPOKEN = "spelled", "wildcard", "silent", "unspoken"
 DOUBTFUL = 0.5
 """A word with less confidence than this deserves a look."""
@@ -26,20 +24,6 @@ class HeardWord(Word):
     """A recognised word, with its posterior probability in the lattice if there is one."""
 
     confidence: float | None = None
-
-
-@dataclasses.dataclass(frozen=True)
-class Transcript:
-    """What was said. `reached_final` is false if the graph's search ended inside a word or a sentence."""
-
-    words: tuple[HeardWord, ...]
-    reached_final: bool = True
-    lattice: Lattice | None = dataclasses.field(default=None, compare=False, repr=False)
-    warnings: tuple[str, ...] = ()
-
-    @property
-    def text(self) -> str:
-        return " ".join(word.word for word in self.words)
 
 
 @dataclasses.dataclass(frozen=True)

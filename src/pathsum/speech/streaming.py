@@ -1,7 +1,8 @@
 """Transcribing audio while it arrives."""
 
 import io
-from collections.abc import Iterable, Iterator, Mapping
+import itertools
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,11 +10,12 @@ import soxr
 import torch
 from torch import Tensor
 
-from pathsum.speech import decoding
+from pathsum.speech import decoding, windows
 from pathsum.speech.audio import Samples
-from pathsum.speech.results import Transcript
-from pathsum.speech.transcriber import Transcriber
-from pathsum.wfst import EndpointRule
+from pathsum.speech.models.base import Model
+from pathsum.speech.transcriber import Boost, Recognizer
+from pathsum.speech.transcripts import Transcript
+from pathsum.wfst import Decoder, EndpointRule
 from pathsum.wfst.partials import KALDI_RULES
 
 CHUNK_SECONDS, LEFT_CONTEXT_SECONDS, RIGHT_CONTEXT_SECONDS = 1.0, 3.0, 1.0
@@ -46,49 +48,71 @@ def read_pcm(file: io.BufferedReader, given_rate: int, rate: int) -> Iterator[Sa
             return
 
 
-class _Utterance:
-    """From one endpoint to the next. `first` is its first frame in the stream."""
+class _GraphUtterance:
+    """From one endpoint to the next."""
 
-    def __init__(self, transcriber: Transcriber, boost: Mapping[Any, float] | None, first: int) -> None:
-        self.model, self.decoder, self.first = transcriber.model, transcriber.decoder, first
-        self.stream = None if self.decoder is None else self.decoder.open(boost=boost)
-        self.log_probs = torch.zeros(0, len(self.model.vocabulary.names), device=self.model.device)
+    def __init__(self, model: Model, decoder: Decoder, boost: Any) -> None:
+        self.model, self.decoder, self.stream = model, decoder, decoder.open(boost=boost)
+        self.chunks = [torch.zeros(0, model.width, device=model.device)]
 
     def advance(self, chunk: Tensor) -> tuple[tuple[str, ...], bool]:
         """Returns the words that can no longer change, and whether this is an endpoint."""
-        self.log_probs, frame_seconds = torch.cat([self.log_probs, chunk]), self.model.frame_seconds
-        if self.decoder is not None and self.stream is not None:
-            partials = self.decoder.advance([self.stream], chunk[None])
-            return partials[0].spellings[: partials[0].stable], partials.endpoints(frame_seconds, RULES)[0]
-        words, has_ended = decoding.greedy_words(self.model.vocabulary, self.log_probs.argmax(1))
-        last = words[-1][1][1] if words else 0
-        length, silence = (round((len(self.log_probs) - frame) * frame_seconds, 6) for frame in (0, last))
-        # Without a language model, no rule that asks how likely the sentence's end is can hold.
-        rules = (rule for rule in RULES if rule.final_cost == np.inf and (words or not rule.needs_speech))
-        is_endpoint = any(silence >= rule.silence and length >= rule.length for rule in rules)
-        return tuple(text for text, _ in words[: None if has_ended else -1]), is_endpoint
+        self.chunks.append(chunk)
+        partials = self.decoder.advance([self.stream], chunk[None])
+        return partials[0].spellings[: partials[0].stable], partials.endpoints(self.model.frame_seconds, RULES)[0]
 
-    def finish(self, reported: int) -> Update:
-        step = self.model.frame_seconds
-        emissions = decoding.Emissions(self.log_probs, self.model.vocabulary, step, self.first * step)
-        if self.decoder is None or self.stream is None:
-            whole = decoding.greedy_transcript(emissions)
-        else:
-            whole = decoding.graph_transcript(emissions, self.decoder.graph, self.stream.finish(), "the stream")
-        return Update(tuple(word.word for word in whole.words[reported:]), whole)
+    def finish(self, clock: decoding.Clock) -> Transcript:
+        emissions = decoding.Emissions(torch.cat(self.chunks), self.model.vocabulary, *clock)
+        return decoding.graph_transcript(emissions, self.decoder.graph, self.stream.finish(), "the stream")
+
+
+class _Utterance:
+    """The same without a graph. A word is stable once every hypothesis has it, and has ended it."""
+
+    def __init__(self, model: Model, decoder: Any, boost: Any, nbest: int | None) -> None:
+        self.model, self.stream, self.nbest, self.frames = model, decoder.open(boost=boost), nbest, 0
+
+    def advance(self, chunk: Tensor) -> tuple[tuple[str, ...], bool]:
+        (found,), vocabulary = self.stream.advance(chunk[None]), self.model.vocabulary
+        self.frames += len(chunk)
+        columns = map(set, zip(*(each.tokens for each in found), strict=False))
+        shared = [column.pop() for column in itertools.takewhile(lambda column: len(column) == 1, columns)]
+        words = vocabulary.split_words(shared)
+        words = words[: None if decoding.has_ended(vocabulary, shared, words) else -1]
+        last = max((word.end for word in decoding.heard_words(found[0])), default=0)
+        length, silence = (round((self.frames - frame) * self.model.frame_seconds, 6) for frame in (0, last))
+        # Only a graph tells how likely the sentence's end is.
+        rules = (rule for rule in RULES if rule.final_cost == np.inf and (last or not rule.needs_speech))
+        is_endpoint = any(max(silence, 0) >= rule.silence and length >= rule.length for rule in rules)
+        return tuple(vocabulary.decode(shared[i] for i in word) for word in words), is_endpoint
+
+    def finish(self, clock: decoding.Clock) -> Transcript:
+        return decoding.transcript_of(self.stream.finish(), clock, self.nbest)
 
 
 def transcribe_stream(
-    transcriber: Transcriber, pieces: Iterable[Samples], boost: Mapping[Any, float] | None
+    recognizer: Recognizer, pieces: Iterable[Samples], boost: Boost | None = None, nbest: int | None = None
 ) -> Iterator[Update]:
     """An update for each chunk of the audio, and one at its end."""
-    utterance, reported = _Utterance(transcriber, boost, 0), 0
-    for chunk in transcriber.model.chunked(pieces, CHUNK_SECONDS, LEFT_CONTEXT_SECONDS, RIGHT_CONTEXT_SECONDS):
+    model, (decoder, phrases) = recognizer.model, recognizer.decoder_for(boost, nbest)
+
+    def begin() -> _GraphUtterance | _Utterance:
+        has_graph = isinstance(decoder, Decoder)
+        return _GraphUtterance(model, decoder, phrases) if has_graph else _Utterance(model, decoder, phrases, nbest)
+
+    def finish() -> Update:
+        whole = utterance.finish(decoding.Clock(model.frame_seconds, first * model.frame_seconds))
+        return Update(tuple(word.word for word in whole.words[reported:]), whole)
+
+    utterance, first, reported = begin(), 0, 0
+    seconds = CHUNK_SECONDS, LEFT_CONTEXT_SECONDS, RIGHT_CONTEXT_SECONDS
+    for window, new in windows.sliding(pieces, model.sample_rate, model.hop, *seconds):
+        chunk = model.forward([window.samples])[0][new]
         stable, is_endpoint = utterance.advance(chunk)
         if is_endpoint:
-            yield utterance.finish(reported)
-            utterance, reported = _Utterance(transcriber, boost, utterance.first + len(utterance.log_probs)), 0
+            yield finish()
+            utterance, first, reported = begin(), window.first + new.start + len(chunk), 0
         else:
             yield Update(stable[reported:], None)
-            reported = len(stable)
-    yield utterance.finish(reported)
+            reported = max(len(stable), reported)
+    yield finish()

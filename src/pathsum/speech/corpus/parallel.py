@@ -20,7 +20,7 @@ from pathsum.speech.corpus.worker import Batch, Outcome, Worker, WorkerConfig
 CORES_PER_WORKER = 4
 CONNECT_SECONDS = 10
 PREFETCH = 2
-"""Batches that a worker holds: one is read while the other is aligned."""
+"""Batches that a worker holds: it need not wait for the second when the first is done."""
 
 Submit = Callable[[Batch], futures.Future[list[Outcome]]]
 
@@ -34,10 +34,9 @@ class _RemoteWorker:
         self._load, self._threads, self._lock = functools.cache(lambda: Worker(config)), threads, threading.Lock()
 
     def align(self, batch: Batch) -> list[Outcome]:
-        loaded = self._load().read(batch)
         with self._lock:
             torch.set_num_threads(self._threads)
-            return list(self._load().align(*loaded))
+            return list(self._load().align([batch]))
 
 
 def _distribute(batches: Iterator[Batch], workers: list[Submit], death: type[Exception]) -> Iterator[Outcome]:

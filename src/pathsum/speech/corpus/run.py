@@ -10,7 +10,7 @@ from pathsum._core import errors
 from pathsum.speech.corpus import sources, worker
 from pathsum.speech.corpus.items import Failure, Item
 from pathsum.speech.corpus.store import Store
-from pathsum.speech.models.ctc import Progress
+from pathsum.speech.pipeline import Progress
 
 Runner = Callable[[Iterator[worker.Batch]], Generator[worker.Outcome, None, None]]
 
@@ -39,7 +39,7 @@ class Summary:
             self.fail(item.name, errors.describe(error))
 
 
-def align_corpus(corpus: sources.Corpus, store: Store, runner: Runner, progress: Progress) -> Summary:
+def run_corpus(corpus: sources.Corpus, store: Store, runner: Runner, device: str | None, progress: Progress) -> Summary:
     summary, readable, waiting = Summary(), [], []
 
     def report() -> None:
@@ -65,7 +65,7 @@ def align_corpus(corpus: sources.Corpus, store: Store, runner: Runner, progress:
                     summary.reused += 1
                     summary.warn(item.name, warnings)
             report()
-        with contextlib.closing(runner(worker.batches_of(waiting))) as outcomes:
+        with contextlib.closing(runner(worker.batches_of(waiting, device))) as outcomes:
             for item, found in outcomes if waiting else ():
                 with summary.catching_failure(item):
                     if isinstance(found, str):

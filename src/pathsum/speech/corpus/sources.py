@@ -28,14 +28,20 @@ class Corpus:
         return [entry for entry in self.entries if isinstance(entry, Item)]
 
 
-def _pairs(folder: Path, names: list[str], prefix: str, corpus: Corpus) -> None:
+def _sounds(names: list[str], prefix: str) -> list[tuple[str, Path]]:
+    """The audio among one folder's files, each with its item's name."""
     sounds = [Path(name) for name in names if AUDIO_ENDING.fullmatch(Path(name).suffix)]
-    stems, texts = collections.Counter(sound.stem for sound in sounds), dict[str, list[Path]]()
+    stems = collections.Counter(sound.stem for sound in sounds)
+    return [(prefix + (sound.stem if stems[sound.stem] == 1 else sound.name), sound) for sound in sounds]
+
+
+def _pairs(folder: Path, names: list[str], prefix: str, corpus: Corpus) -> None:
+    texts = dict[str, list[Path]]()
     for text in (Path(name) for ending in TEXT_ENDINGS for name in names if name.lower().endswith(ending)):
         texts.setdefault(folded(text.stem), []).append(text)
     used = set()
-    for sound in sounds:
-        name, audio = prefix + (sound.stem if stems[sound.stem] == 1 else sound.name), folder / sound
+    for name, sound in _sounds(names, prefix):
+        audio = folder / sound
         keys = [key for key in (folded(sound.name), folded(sound.stem)) if key in texts]
         used.update(keys)
         if keys:
@@ -46,13 +52,15 @@ def _pairs(folder: Path, names: list[str], prefix: str, corpus: Corpus) -> None:
     corpus.unpaired.extend(str(folder / text) for key, each in texts.items() if key not in used for text in each)
 
 
-def _folder(root: Path, output: Path) -> Corpus:
-    """Links to folders are followed, once each. Hidden files and the results are ignored."""
-    corpus = Corpus([], [], output.exists() and output.samefile(root))
-    seen = set() if corpus.holds_results else {os.path.realpath(output)}
+def _walk(root: Path, output: Path | None, failures: list[Entry]) -> Iterator[tuple[Path, list[str], str]]:
+    """Each folder, its files, and its path from the root. Links to folders are followed, once each.
+
+    Hidden files and the results are ignored.
+    """
+    seen = set() if output is None or (output.exists() and output.samefile(root)) else {os.path.realpath(output)}
 
     def fail(error: OSError) -> None:
-        corpus.entries.append(Failure(os.path.relpath(error.filename, root), errors.describe(error)))
+        failures.append(Failure(os.path.relpath(error.filename, root), errors.describe(error)))
 
     for folder, inner, names in os.walk(root, onerror=fail, followlinks=True):
         if os.path.realpath(folder) in seen:
@@ -61,8 +69,32 @@ def _folder(root: Path, output: Path) -> Corpus:
         seen.add(os.path.realpath(folder))
         inner[:] = sorted(name for name in inner if not name.startswith("."))
         prefix = "".join(f"{part}/" for part in Path(folder).relative_to(root).parts)
-        _pairs(Path(folder), sorted(name for name in names if not name.startswith(".")), prefix, corpus)
+        yield Path(folder), sorted(name for name in names if not name.startswith(".")), prefix
+
+
+def _folder(root: Path, output: Path) -> Corpus:
+    corpus = Corpus([], [], output.exists() and output.samefile(root))
+    for folder, names, prefix in _walk(root, output, corpus.entries):
+        _pairs(folder, names, prefix, corpus)
     return corpus
+
+
+def recordings(paths: list[Path], output: Path | None, channel: int | None) -> Corpus:
+    """Files, and the audio in folders, without texts. A file goes by its stem, or its whole path if stems are equal."""
+    entries, stems = list[Entry](), collections.Counter(path.stem for path in paths)
+    for path in paths:
+        count = len(entries)
+        if not path.is_dir():
+            entries.append(
+                Item(path.stem if stems[path.stem] == 1 else str(path), path, "", str(path), channel=channel)
+            )
+            continue
+        for folder, names, prefix in _walk(path, output, entries):
+            for name, sound in _sounds(names, f"{path.as_posix()}/{prefix}" if len(paths) > 1 else prefix):
+                entries.append(Item(name, folder / sound, "", str(folder / sound), channel=channel))
+        if len(entries) == count:
+            raise ValueError(f"{path}: holds no recordings")
+    return Corpus(entries, [])
 
 
 def _table(path: Path, encoding: str | None) -> dict[str, tuple[str, str]]:

@@ -8,24 +8,22 @@ import json
 import os
 import re
 import stat
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import filelock
 
 from pathsum._core import writing
-from pathsum.speech import formats
 from pathsum.speech.corpus.items import Entry, Item
-from pathsum.speech.corpus.worker import WorkerConfig
 from pathsum.speech.formats import html, native
-from pathsum.speech.models import ctc
 from pathsum.speech.results import AlignedText
 from pathsum.speech.text.files import MAX_TRANSCRIPT_SIZE
+from pathsum.speech.transcripts import render_file
 
 SUMMARY, LOCK, STALE = "_summary.json", ".lock", ".stale"
 MAX_NAME_BYTES = 200
-_OTHER_ENDINGS = (".srt", ".vtt", ".ass", ".TextGrid", ".ctm", ".html", ".labels.txt", ".jsonl", ".jsonl.gz")
+_BRIEF = ("version", "fingerprint", "corpus", "warnings")
 _UNSAFE = re.compile(r'[\x00-\x1f\x7f\ud800-\udfff\\:*?"<>|%]|(?:^|(?<=/))[./]|[/. ]$|^_(?=summary)', re.IGNORECASE)
 
 Content = dict[str, Any]
@@ -61,24 +59,34 @@ def _is_unedited(content: Content) -> bool:
     return "checksum" not in content or content["checksum"] == _digest(rest)
 
 
+def _is_intact(result: Path) -> bool:
+    return writing.is_ours(result) or _is_unedited(_read(result, "fingerprint") or {})
+
+
 def _aside(path: Path) -> Path:
     return path.with_name(path.name + STALE)
 
 
 class Store:
+    """`endings` has every format beside the JSON, with whether it is wanted. `settings` is what all results depend on.
+
+    Without a `source`, the items are some files that were named, and the results of others are left alone.
+    """
+
     def __init__(
         self,
         folder: Path,
-        source: Path,
+        source: Path | None,
         entries: Sequence[Entry],
-        endings: Sequence[str],
-        config: WorkerConfig,
+        endings: Mapping[str, bool],
+        settings: Sequence[object],
         overwrite: bool,
     ) -> None:
-        self.folder, self._source, self._endings, self._overwrite = folder, source, endings, overwrite
-        self._corpus, self._cache = native.relative_path(source.resolve(), folder), html.AudioCache()
-        model = ctc.revision_of(config.model)
-        self._settings = _digest(pathsum_revision(), model, vars(config.alignment), config.track, config.encoding)
+        self.folder, self._source, self._overwrite, self._cache = folder, source, overwrite, html.AudioCache()
+        self._all_endings, self._endings = list(endings), list(filter(endings.get, endings))
+        self._corpus = source and native.relative_path(source.resolve(), folder)
+        self._settings = _digest(pathsum_revision(), *settings)
+        self._briefs: dict[Path, tuple[object, Content | None]] = {}
         self._fingerprints, self._stems, taken = dict[str, str](), dict[str, str](), set[str]()
         for name in dict.fromkeys(entry.name for entry in sorted(entries, key=lambda each: not isinstance(each, Item))):
             stem = _UNSAFE.sub(lambda found: f"%{ord(found[0]):02X}", name)
@@ -114,15 +122,27 @@ class Store:
     def _is_current(self, name: str, content: Content | None) -> bool:
         return content is not None and content["fingerprint"] == self._fingerprints.get(name)
 
-    def _is_ours(self, path: Path, result: Path, content: Content | None) -> bool:
+    def _brief(self, result: Path) -> Content | None:
+        """What a run asks of every result. It is parsed once, unless the file changes."""
+        try:
+            status = result.stat()
+        except OSError:
+            return None
+        stamp = status.st_ino, status.st_size, status.st_mtime_ns
+        if self._briefs.get(result, (None,))[0] != stamp:
+            content = _read(result, "fingerprint")
+            self._briefs[result] = stamp, content and {key: content.get(key) for key in _BRIEF}
+        return self._briefs[result][1]
+
+    def _is_ours(self, path: Path, result: Path) -> bool:
         """In a folder that was copied, a file is ours if it is what its result gives."""
         if writing.is_ours(path):
             return True
-        if content is None or not path.is_file():
+        if not path.is_file() or (content := _read(result, "fingerprint")) is None:
             return False
         with contextlib.suppress(OSError, ValueError):
             alignment = native.from_json(content, result)
-            return path.read_bytes() == formats.render(alignment, path, content.get("name"), self._cache)
+            return path.read_bytes() == render_file(alignment, path, content.get("name"), self._cache)
         return False
 
     def check(self, items: Sequence[Item]) -> None:
@@ -131,13 +151,13 @@ class Store:
             writing.check_output(summary, self._source, overwrite=self._overwrite or bool(_read(summary, "reused")))
         for item in items:
             inputs = self._source, item.audio, item.text if isinstance(item.text, Path) else None
-            if content := _read(result := self._path(item.name), "fingerprint"):
+            if content := self._brief(result := self._path(item.name)):
                 native.check_version(content.get("version"), result)
             for path in filter(Path.exists, (self._path(item.name, ending) for ending in (".json", *self._endings))):
                 if path == result:
-                    is_safe = content is not None and (self._is_current(item.name, content) or _is_unedited(content))
+                    is_safe = content is not None and (self._is_current(item.name, content) or _is_intact(result))
                 else:
-                    is_safe = self._is_ours(path, result, content)
+                    is_safe = self._is_ours(path, result)
                 writing.check_output(path, *inputs, overwrite=self._overwrite or is_safe)
 
     def set_aside_stale(self) -> None:
@@ -148,12 +168,12 @@ class Store:
             for draft in folder.glob(writing.DRAFT_PREFIX + "[0-9a-f]" * 32):
                 draft.unlink()
         for result in list(self.folder.rglob("*.json")):
-            content, name = _read(result, "fingerprint"), names.get(result)
+            content, name = self._brief(result), names.get(result)
             if content is None or content.get("version") != native.VERSION or self._is_current(name or "", content):
                 continue
-            if name is not None or content.get("corpus") == self._corpus:
-                others = (result.with_name(result.name.removesuffix(".json") + ending) for ending in _OTHER_ENDINGS)
-                for path in [path for path in others if self._is_ours(path, result, content)]:
+            if name is not None or (self._corpus and content["corpus"] == self._corpus):
+                others = (result.with_name(result.name.removesuffix(".json") + ending) for ending in self._all_endings)
+                for path in [path for path in others if self._is_ours(path, result)]:
                     writing.mark_ours(path.replace(_aside(path)))
                 result.replace(_aside(result))
 
@@ -163,29 +183,29 @@ class Store:
         if not path.exists() and self._is_current(item.name, _read(_aside(path), "fingerprint")):
             _aside(path).replace(path)
             self._remove_stale(item)
-        content = _read(path, "fingerprint")
-        if content is None or not self._is_current(item.name, content):
+        brief = self._brief(path)
+        if brief is None or not self._is_current(item.name, brief):
             return None
-        is_intact = writing.is_ours(path) or _is_unedited(content)
+        is_intact = bool(self._endings) and _is_intact(path)
         if due := [e for e in self._endings if not (is_intact and writing.is_ours(self._path(item.name, e)))]:
-            self._save_others(item, native.from_json(content, path), due)
-        return list(map(str, content.get("warnings") or ()))
+            self._save_others(item, native.from_json(_read(path, "fingerprint"), path), due)
+        return list(map(str, brief["warnings"] or ()))
 
     def _remove_stale(self, item: Item) -> None:
-        for path in (_aside(self._path(item.name, ending)) for ending in (".json", *_OTHER_ENDINGS)):
+        for path in (_aside(self._path(item.name, ending)) for ending in (".json", *self._all_endings)):
             content = _read(path, "fingerprint")
             if writing.is_ours(path) or (content and (self._overwrite or _is_unedited(content))):
                 path.unlink()
 
     def _save_others(self, item: Item, alignment: AlignedText, endings: Sequence[str]) -> None:
         for path in (self._path(item.name, ending) for ending in endings):
-            data = formats.render(alignment, path, item.name, self._cache)
+            data = render_file(alignment, path, item.name, self._cache)
             if not (path.is_file() and path.read_bytes() == data):
                 writing.write_bytes(path, data, overwrite=self._overwrite)
 
     def save(self, item: Item, alignment: AlignedText) -> None:
         (path := self._path(item.name)).parent.mkdir(parents=True, exist_ok=True)
-        for other in filter(writing.is_ours, (self._path(item.name, ending) for ending in _OTHER_ENDINGS)):
+        for other in filter(writing.is_ours, (self._path(item.name, ending) for ending in self._all_endings)):
             other.unlink()
         content = native.to_json(alignment, path.parent)
         content |= {"name": item.name, "corpus": self._corpus, "fingerprint": self._fingerprints[item.name]}

@@ -1,20 +1,22 @@
-"""Aligning items: in batches of like length, with the next batch read while the model runs."""
+"""Aligning or transcribing items, in batches of like length."""
 
-import concurrent.futures
 import dataclasses
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from pathlib import Path
-from typing import NamedTuple
 
-from torch import Tensor
+import torch
 
-from pathsum._core import checks, errors
-from pathsum.speech import aligner, audio
+from pathsum._core import errors
+from pathsum.speech import aligner, audio, pipeline, transcripts
 from pathsum.speech.corpus.items import Item
-from pathsum.speech.models import ctc
+from pathsum.speech.models import families, hub
+from pathsum.speech.pipeline import Job
 from pathsum.speech.results import AlignedText
 from pathsum.speech.text import parse
+from pathsum.speech.transcriber import Boost, Recognizer
 
+CPU_BATCH_SECONDS = 80.0
+"""Of a batch of items, which one worker takes. A GPU's are as long as its model's."""
 SORT_BUFFER = 1024
 """Recordings. Reading this many headers takes about a second, so the work starts at once."""
 MAX_OVERSHOOT = 0.5
@@ -23,6 +25,7 @@ MAX_OVERSHOOT = 0.5
 Batch = list[Item]
 Outcome = tuple[Item, AlignedText | str]
 """An item, with its alignment or the cause of its failure."""
+_AlignmentJob = Job[tuple[Item, aligner.AlignmentTask | None]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,12 +35,12 @@ class WorkerConfig:
     alignment: aligner.AlignConfig
     track: str | None
     encoding: str | None
+    dtype: torch.dtype | None = None
 
-
-class Segment(NamedTuple):
-    item: Item
-    text: parse.ParsedText
-    audio: audio.Audio
+    def settings(self) -> list[object]:
+        """What a result depends on."""
+        chosen = [hub.revision_of(self.model), vars(self.alignment), self.track, self.encoding]
+        return chosen + [self.dtype] * (self.dtype is not None)
 
 
 def _seconds(path: Path) -> float:
@@ -55,11 +58,12 @@ def by_recording(items: Iterable[Item]) -> list[list[Item]]:
     return list(recordings.values())
 
 
-def batches_of(items: Iterable[Item]) -> Iterator[Batch]:
-    groups = by_recording(items)
+def batches_of(items: Iterable[Item], device: str | None) -> Iterator[Batch]:
+    on_gpu = torch.cuda.is_available() if device is None else device.startswith("cuda")
+    groups, limit = by_recording(items), pipeline.GPU_BATCH_SECONDS if on_gpu else CPU_BATCH_SECONDS
     for first in range(0, len(groups), SORT_BUFFER):
         some = groups[first : first + SORT_BUFFER]
-        for batch in ctc.batches([max(_seconds(group[0].audio), 0.5) for group in some]):
+        for batch in pipeline.batches([max(_seconds(group[0].audio), 0.5) for group in some], limit):
             yield [item for i in batch for item in some[i]]
 
 
@@ -70,69 +74,65 @@ def _failure(item: Item, error: Exception) -> Outcome:
 
 
 class Worker:
-    """`read` touches no model, so it may run beside `align`."""
-
     def __init__(self, config: WorkerConfig) -> None:
-        self._config = config
-        self._model = ctc.CtcModel(config.model, checks.choose_device(config.device), config.alignment.language)
+        model = families.load(config.model, config.device, config.alignment.language, config.dtype)
+        self._config, self._aligner, self._rate = (
+            config,
+            aligner.ModelAligner(model, config.alignment),
+            model.sample_rate,
+        )
 
-    def _segment(self, item: Item, whole: audio.Audio) -> Segment:
-        rate, start, last = self._model.sample_rate, max(item.start, whole.start), whole.start + whole.seconds
+    def _segment(self, item: Item, whole: audio.Audio) -> audio.Source:
+        rate, start, last = self._rate, max(item.start, whole.start), whole.start + whole.seconds
         if start >= last or (item.end or 0) > last + MAX_OVERSHOOT:
             raise ValueError(f"{item.origin}: reaches {item.end or item.start} s, but {item.audio} lasts {last:.2f} s")
         first, end = (max(round((time - whole.start) * rate), 0) for time in (start, item.end or last))
         samples = whole.samples[first:end]
-        given, encoding = item.text, self._config.encoding
-        text = parse.parse(given, item.origin) if isinstance(given, str) else parse.load(given, encoding)
-        return Segment(
-            item, text, dataclasses.replace(whole, samples=samples, start=start, seconds=len(samples) / rate)
-        )
+        return audio.from_memory(dataclasses.replace(whole, samples=samples, start=start, seconds=len(samples) / rate))
 
-    def read(self, batch: Batch) -> tuple[list[Segment], list[Outcome]]:
-        """The segments, and the items that failed."""
-        segments, failures = list[Segment](), list[Outcome]()
-        for items in by_recording(batch):
-            try:
-                whole = audio.read(items[0].audio, self._model.sample_rate, items[0].channel, self._config.track)
-            except Exception as error:
-                failures += [_failure(item, error) for item in items]
-                continue
-            for item in items:
-                try:
-                    segments.append(self._segment(item, whole))
-                except Exception as error:
-                    failures.append(_failure(item, error))
-        return segments, failures
-
-    def _emissions(self, clips: list[audio.Samples]) -> list[Tensor | None]:
-        """None leaves a clip to run alone, where its failure is its own."""
+    def _job(self, item: Item, whole: audio.Audio | None) -> _AlignmentJob:
+        config, given = self._config, item.text
         try:
-            together = self._model.batch_emissions(clips) if len(clips) > 1 else [None]
-        except (ValueError, RuntimeError):
-            return [None] * len(clips)
-        return [rows if rows is not None and rows.amax(1).isfinite().all() else None for rows in together]
+            source = audio.from_file(item.audio, self._rate, item.channel, config.track)
+            source = source if whole is None else self._segment(item, whole)
+            text = parse.parse(given, item.origin) if isinstance(given, str) else parse.load(given, config.encoding)
+            return Job((item, self._aligner.task(text, source.expected)), source, keeps_frames=True)
+        except Exception as error:
+            return Job((item, None), error)
 
-    def align(self, segments: list[Segment], failures: list[Outcome]) -> Iterator[Outcome]:
-        yield from failures
-        ready = []
-        for item, text, sound in segments:
+    def _jobs(self, batch: Batch) -> Iterator[_AlignmentJob]:
+        """A recording with segments is decoded once, and held."""
+        for items in by_recording(batch):
+            first, whole = items[0], None
             try:
-                ready.append((item, sound, aligner.task_for(self._model, text, sound, self._config.alignment)))
+                if len(items) > 1 or first.start or first.end is not None:
+                    whole = audio.read(first.audio, self._rate, first.channel, self._config.track)
+            except Exception as error:
+                yield from (Job((item, None), error) for item in items)
+            else:
+                yield from (self._job(item, whole) for item in items)
+
+    def align(self, batches: Iterable[Batch]) -> Generator[Outcome, None, None]:
+        for job in self._aligner.pipeline().run(map(self._jobs, batches)):
+            item, task = job.task
+            try:
+                if job.error is not None or task is None:
+                    raise job.error or AssertionError
+                yield item, self._aligner.align(task, job)
             except Exception as error:
                 yield _failure(item, error)
-        for batch in ctc.batches([sound.seconds for _, sound, _ in ready]):
-            for i, log_probs in zip(batch, self._emissions([ready[i][1].samples for i in batch]), strict=True):
-                item, sound, task = ready[i]
-                try:
-                    yield item, task.align(self._model.emissions(sound.samples) if log_probs is None else log_probs)
-                except Exception as error:
-                    yield _failure(item, error)
 
 
 def in_one_process(batches: Iterator[Batch], config: WorkerConfig) -> Generator[Outcome, None, None]:
-    worker = Worker(config)
-    with concurrent.futures.ThreadPoolExecutor(1) as reader:
-        coming = reader.submit(lambda: worker.read(next(batches, [])))
-        while any(loaded := coming.result()):
-            coming = reader.submit(lambda: worker.read(next(batches, [])))
-            yield from worker.align(*loaded)
+    yield from Worker(config).align(batches)
+
+
+def transcribed(
+    batches: Iterator[Batch], load: Callable[[], Recognizer], track: str | None, boost: Boost | None
+) -> Generator[Outcome, None, None]:
+    """The model is loaded only if there is work for it."""
+    recognizer = load()
+    rate = recognizer.model.sample_rate
+    groups = ((recognizer.job(i, audio.from_file(i.audio, rate, i.channel, track)) for i in batch) for batch in batches)
+    for item, found in recognizer.run(groups, boost, None):
+        yield _failure(item, found) if isinstance(found, Exception) else (item, transcripts.as_alignment(found))

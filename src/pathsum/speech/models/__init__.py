@@ -1,1 +1,1 @@
-"""Where emissions come from: a model, or a file."""
+"""Where scores come from: a model of one of the families here, or a file."""

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from pathsum._core import errors
 from pathsum.speech.audio import Audio
-from pathsum.speech.models import ctc
+from pathsum.speech.models import hub
 from pathsum.speech.text.tokenize import Tokenizer, UnigramTokenizer
 from pathsum.text import symbols
 from pathsum.text.vocabulary import Vocabulary
@@ -138,7 +138,7 @@ class EmissionsFile:
             table, names = symbols.read(self.tokens, self.encoding), (str(self.path), str(self.tokens))
             vocabulary = vocabulary_for(names[0], log_probs, names[1], table, self.blank, self.separator)
             return UnigramTokenizer(vocabulary, log_probs)
-        tokenizer = ctc.load_tokenizer(self.model or ctc.DEFAULT_MODEL, language)
+        tokenizer = hub.load_tokenizer(self.model or hub.DEFAULT_CTC_MODEL, language)
         if (size := len(tokenizer.vocabulary.names)) != log_probs.shape[1]:
             raise ValueError(f"{self.path}: has {log_probs.shape[1]} columns, but the model has {size}")
         return tokenizer
