@@ -128,7 +128,7 @@ def test_a_line_is_a_sentence():
 def test_a_language_model_and_phrases_need_no_graph(silly, tmp_path, monkeypatch, capsys):
     said, words = read_clips(silly.parents[2])[SILLY].text, "<s> </s> you don't meen that thought me so silly".split()
     (lm := tmp_path / "lm").write_text(
-        "\\data\\\nngram 1=11\n\\1-grams:\n-30 mean\n" + "".join(f"-1 {word}\n" for word in [*words, "a"]) + "\\end\\\n"
+        "\\data\\\nngram 1=12\n\\1-grams:\n-30 mean\n" + "".join(f"-1 {word}\n" for word in [*words, "a"]) + "\\end\\\n"
     )
     (phrases := tmp_path / "phrases").write_bytes("\ufeffdon't meen\t40\r\n\r\n".encode("utf-16-le"))
     for options in ["--lm", str(lm)], ["--boost", "Don't Meen:40"], ["--boost-file", str(phrases)]:
