@@ -12,11 +12,11 @@ import numpy as np
 import pytest
 import torch
 
-from pathsum.text import symbols
+from pathsum.text import fst_text, symbols
 from pathsum.text.vocabulary import Vocabulary
 from pathsum.wfst import Decoder, Graph
 from pathsum.wfst.graph import read_for_model
-from pathsum.wfst.io import openfst, openfst_text
+from pathsum.wfst.io import openfst
 from tests.graphs import COLUMNS, SAVED_AS, SPELLING, ctc_fst, frames, graph_of, random_fst
 from tests.reference.wfst import Fst
 
@@ -93,9 +93,9 @@ def test_the_fast_reading_of_plain_numbers_agrees_with_the_general_one():
     for _ in range(600):
         count = chance.randint(1, 6)
         fields = [chance.choice(reals if (i, count) in [(1, 2), (4, 5)] else whole) for i in range(count)]
-        fast, general = ([openfst_text._Labels("", None) for _ in "io"] for _ in range(2))
-        if found := openfst_text._parse_numeric(1, block := b"\n" + " \t".join(fields).encode(), *fast):
-            np.testing.assert_equal(found, openfst_text._parse_general(1, block, *general))
+        fast, general = ([fst_text._Labels("", None) for _ in "io"] for _ in range(2))
+        if found := fst_text._parse_numeric(1, block := b"\n" + " \t".join(fields).encode(), *fast):
+            np.testing.assert_equal(found, fst_text._parse_general(1, block, *general))
             assert [labels.seen for labels in fast] == [labels.seen for labels in general]
             taken += 1
     assert 100 < taken < 300

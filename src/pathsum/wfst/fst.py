@@ -6,24 +6,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pathsum import kernels
+from pathsum._core.indexing import ranges
 from pathsum.kernels.wfst.layout import ILABEL, NEXTSTATE, OLABEL, WEIGHT
+from pathsum.text import fst_text
 
 Array = NDArray[Any]
 
-MAX_STATES = 10**9
+MAX_STATES = fst_text.MAX_STATES
 MAX_ARCS = 2 * 10**9
 MAX_LABELS = 2**24
 
 
 def host_kernels() -> Any:
     return kernels.on_host("wfst.cpu_fst")
-
-
-def ranges(firsts: Array, counts: Array) -> Array:
-    """range(first, first + count) for each pair, joined."""
-    ends = np.cumsum(counts, dtype=np.int64)
-    joined: Array = np.repeat(firsts - ends + counts, counts) + np.arange(ends[-1] if len(ends) else 0)
-    return joined
 
 
 def pack_arcs(labels: Array, words: Array, weights: Array, destinations: Array) -> Array:
@@ -69,6 +64,11 @@ class Fst(NamedTuple):
     finals: Array
     start: int
     words: dict[int, str] | None = None
+
+    @staticmethod
+    def from_text(text: fst_text.TextFst) -> "Fst":
+        arcs = pack_arcs(text.inputs, text.outputs, text.costs, text.destinations)
+        return Fst(text.sources, arcs, text.finals.astype(np.float32), text.start)
 
 
 class EpsilonCycles(NamedTuple):

@@ -13,12 +13,14 @@ import torch
 from numpy.typing import ArrayLike
 
 from pathsum._core import checks, reading
+from pathsum._core.indexing import as_indices
 from pathsum.kernels.wfst.layout import ILABEL, OLABEL, SILENT, GraphTensors
+from pathsum.text import fst_text
 from pathsum.text.symbols import Symbols, as_table
 from pathsum.text.vocabulary import Vocabulary
 from pathsum.wfst.fst import MAX_LABELS, MAX_STATES, Array, ConstFst, Fst, pack_arcs
-from pathsum.wfst.io import graph_file, openfst, openfst_text
-from pathsum.wfst.labels import Alphabet, WordIndex, WordTable, as_indices
+from pathsum.wfst.io import graph_file, openfst
+from pathsum.wfst.labels import Alphabet, WordIndex, WordTable
 
 
 def _weights(name: str, values: Any) -> Array:
@@ -110,7 +112,7 @@ class Graph:
             if head.startswith(openfst.MAGIC):
                 fst = openfst.read(file)
             elif head.lstrip(b"\xef\xbb\xbf\xff\xfe\0 \t\r\n")[:1] in b"0123456789":
-                fst = openfst_text.read(file, inputs, names, encoding)
+                fst = Fst.from_text(fst_text.read(file, inputs, names, encoding))
             else:
                 raise ValueError("is not a graph: neither pathsum's own file, nor OpenFst's binary or text form")
             fst = fst._replace(words=names or fst.words)

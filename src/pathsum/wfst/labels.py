@@ -5,25 +5,12 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 
 from pathsum._core import checks
+from pathsum._core.indexing import as_indices
 from pathsum.kernels.wfst.layout import BEGINS_WORD, ENDS_WORD, SILENT, SPELLS
 from pathsum.text.vocabulary import folded
 from pathsum.wfst.fst import Array
-
-
-def as_indices(name: str, values: Any, limit: int = 2**31) -> Array:
-    """A list of integers from 0 to `limit` − 1, as int32."""
-    try:
-        array = values.detach().cpu().numpy() if isinstance(values, torch.Tensor) else np.asarray(values)
-    except (TypeError, ValueError):
-        array = np.array(None)
-    if array.ndim != 1 or array.dtype.kind not in "iuf":
-        raise TypeError(f"{name} must be a list of integers")
-    for i in np.flatnonzero(~((array >= 0) & (array < limit) & (array == np.round(array)))):
-        raise ValueError(f"{name}[{i}] is {array[i]}, but must be an integer from 0 to {limit - 1}")
-    return array.astype(np.int32)
 
 
 def _column(name: str, value: int | None) -> int | None:

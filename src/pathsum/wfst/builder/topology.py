@@ -11,8 +11,9 @@ lengths are powers of two.
 
 import numpy as np
 
+from pathsum._core.indexing import ranges
 from pathsum.kernels.wfst.layout import ILABEL, NEXTSTATE
-from pathsum.wfst.fst import Array, Fst, check_size, ranges
+from pathsum.wfst.fst import Array, Fst, check_size
 
 MAX_COPIED = 64
 """A state with more arcs than this shares them."""

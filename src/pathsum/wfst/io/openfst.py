@@ -6,7 +6,8 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from pathsum._core.errors import quote
-from pathsum.wfst.fst import Array, Fst, check_size, host_kernels, ranges
+from pathsum._core.indexing import ranges
+from pathsum.wfst.fst import Array, Fst, check_size, host_kernels
 
 MAGIC = struct.pack("<i", 2125659606)
 _SYMBOLS_MAGIC = 2125658996

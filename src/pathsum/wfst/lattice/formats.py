@@ -7,7 +7,8 @@ from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
-from pathsum.wfst.fst import Array, Fst, pack_arcs, ranges
+from pathsum._core.indexing import ranges
+from pathsum.wfst.fst import Array, Fst, pack_arcs
 from pathsum.wfst.io import openfst
 from pathsum.wfst.labels import WordTable
 from pathsum.wfst.lattice.raw import RawLattice, Scales

@@ -6,9 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 from pathsum import kernels
+from pathsum._core.indexing import ranges
 from pathsum.kernels.wfst import layout
 from pathsum.kernels.wfst.layout import Paths
-from pathsum.wfst.fst import Array, ranges
+from pathsum.wfst.fst import Array
 from pathsum.wfst.labels import WordTable
 
 ROUNDING = 1e-7

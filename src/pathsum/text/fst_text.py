@@ -1,15 +1,44 @@
-"""OpenFst's text: lines of `source destination input output [weight]`, and of `state [weight]` for final states."""
+"""OpenFst's text: lines of `source destination input output [weight]`, and of `state [weight]` for final states.
+
+An acceptor has one label on a line. k2 writes the same lines, with scores for costs and −1 among its labels.
+"""
 
 import collections
 import itertools
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from pathsum import kernels
 from pathsum._core.errors import quote
+from pathsum._core.indexing import Array
 from pathsum._core.reading import split_fields, text_blocks
-from pathsum.wfst.fst import MAX_STATES, Array, Fst, host_kernels, pack_arcs
+
+MAX_STATES = 10**9
+
+
+class Dialect(NamedTuple):
+    labels: int = 2
+    """On each arc."""
+    k2: bool = False
+
+
+class TextFst(NamedTuple):
+    """The arcs in the order of their lines. Weights are costs, in every dialect."""
+
+    sources: Array
+    destinations: Array
+    inputs: Array
+    outputs: Array
+    costs: Array
+    lines: Array
+    finals: Array
+    start: int
+    """The first line's state."""
+
+
+TRANSDUCER = Dialect()
 
 
 def _numbers(convert: Callable[[bytes], Any], fields: Array, lines: Array, is_good: Any, what: str) -> Array:
@@ -51,9 +80,11 @@ class _Labels:
         places = np.array([self.seen[b"%d" % number] for number in distinct.tolist()], np.int32)
         self.places.append(places[np.searchsorted(distinct, numbers)])
 
-    def resolve(self, lines: Array) -> Array:
+    def resolve(self, lines: Array, dialect: Dialect) -> Array:
         places = np.concatenate(self.places)
         known = {name: int(name) for name in self.seen if name.isdigit() and len(name) <= 10 and int(name) < 2**31}
+        if dialect.k2:
+            known[b"-1"] = -1
         if self.table is not None:
             # As in OpenFst, a name that is listed twice has its first id.
             named = {name.encode(errors="replace"): label for label, name in reversed(list(self.table.items()))}
@@ -84,7 +115,7 @@ def _parse_numeric(first: int, block: bytes, inputs: _Labels, outputs: _Labels) 
     """Sources, destinations, weights, which lines are arcs, and their numbers; or None, unless all is plain numbers."""
     counts = np.zeros(block.count(b"\n") + 2, np.int64)
     values = np.zeros((len(counts), 5))
-    if not host_kernels().read_numbers(np.frombuffer(block + b"\n\n", np.uint8), counts, values):
+    if not kernels.on_host("wfst.cpu_fst").read_numbers(np.frombuffer(block + b"\n\n", np.uint8), counts, values):
         return None
     lines = np.flatnonzero(counts)
     values, is_arc = values.take(lines, 0), counts[lines] >= 4
@@ -95,29 +126,38 @@ def _parse_numeric(first: int, block: bytes, inputs: _Labels, outputs: _Labels) 
     return values[:, 0].astype(np.int32), arcs[:, 0].copy(), weights, is_arc, first + lines
 
 
-def _parse_general(first: int, block: bytes, inputs: _Labels, outputs: _Labels) -> tuple[Array, ...]:
+def _parse_general(
+    first: int, block: bytes, inputs: _Labels, outputs: _Labels, dialect: Dialect = TRANSDUCER
+) -> tuple[Array, ...]:
     """The same, several times slower, for names, for rarer forms of numbers, and to say what is wrong."""
     counts = _field_counts(block)
     lines, counts = first + np.flatnonzero(counts), counts[counts > 0]
-    for i in np.flatnonzero((counts == 3) | (counts > 5)):
+    least, sign = 2 + dialect.labels, -1 if dialect.k2 else 1
+    for i in np.flatnonzero((counts > 2) & ((counts < least) | (counts > least + 1))):
+        form = f"{'k2' if dialect.k2 else 'OpenFst'}'s text{' of an acceptor' * (dialect.labels == 1)}"
         raise ValueError(
-            f"line {lines[i]}: has {counts[i]} fields, but in OpenFst's text an arc has 4 or 5, and a final state "
-            "1 or 2"
+            f"line {lines[i]}: has {counts[i]} fields, but in {form} an arc has {least} or {least + 1}, and a final "
+            "state 1 or 2"
         )
     fields, at = np.array(split_fields(block.replace(b"\n", b" ")), object), np.cumsum(counts) - counts
-    is_arc, has_weight, weights = counts >= 4, (counts == 2) | (counts == 5), np.zeros(len(counts))
+    is_arc, has_weight, weights = counts >= least, (counts == 2) | (counts > least), np.zeros(len(counts))
     sources, destinations = _states(fields[at], lines), _states(fields[at[is_arc] + 1], lines[is_arc])
     last = fields[(at + counts - 1)[has_weight]]
-    weights[has_weight] = _numbers(float, last, lines[has_weight], lambda x: x > -3e38, "a weight")
+    weights[has_weight] = sign * _numbers(float, last, lines[has_weight], lambda x: sign * x > -3e38, "a weight")
     inputs.add(fields[at[is_arc] + 2])
-    outputs.add(fields[at[is_arc] + 3])
+    outputs.add(fields[at[is_arc] + least - 1])
     return sources, destinations, np.where(weights > 3e38, np.inf, weights), is_arc, lines
 
 
-def read(file: Any, tokens: Mapping[int, str] | None, words: Mapping[int, str] | None, encoding: str | None) -> Fst:
-    inputs, outputs = _Labels("tokens", tokens), _Labels("words", words)
+def read(
+    file: Any, tokens: Mapping[int, str] | None, words: Mapping[int, str] | None, encoding: str | None,
+    dialect: Dialect = TRANSDUCER,
+) -> TextFst:  # fmt: skip
+    """An acceptor's outputs are its inputs."""
+    inputs, outputs = _Labels("tokens", tokens), _Labels("words", words if dialect.labels == 2 else tokens)
     pieces = [
-        _parse_numeric(*block, inputs, outputs) or _parse_general(*block, inputs, outputs)
+        (dialect == TRANSDUCER and _parse_numeric(*block, inputs, outputs))
+        or _parse_general(*block, inputs, outputs, dialect)
         for block in text_blocks(file, encoding)
     ]
     if not any(len(piece[0]) for piece in pieces):
@@ -127,7 +167,7 @@ def read(file: Any, tokens: Mapping[int, str] | None, words: Mapping[int, str] |
         # Numbers far apart would cost memory for each one between them.
         dense = np.unique(np.concatenate([sources, destinations]), return_inverse=True)[1]
         sources, destinations = dense[: len(sources)], dense[len(sources) :]
-    finals = np.full(max(sources.max(), destinations.max(initial=0)) + 1, np.inf, np.float32)
-    finals[sources[~is_arc]] = weights[~is_arc]
-    arcs = pack_arcs(inputs.resolve(lines[is_arc]), outputs.resolve(lines[is_arc]), weights[is_arc], destinations)
-    return Fst(sources[is_arc], arcs, finals, int(sources[0]))
+    finals = np.full(max(sources.max(), destinations.max(initial=0)) + 1, np.inf)
+    finals[sources[~is_arc]], lines = weights[~is_arc], lines[is_arc]
+    labels = inputs.resolve(lines, dialect), outputs.resolve(lines, dialect)
+    return TextFst(sources[is_arc], destinations, *labels, weights[is_arc], lines, finals, int(sources[0]))
