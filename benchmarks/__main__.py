@@ -18,6 +18,7 @@ JOBS = [
     "host",
     "training",
     "ctc",
+    "fsa",
     "align",
     "lines",
     "transducer",

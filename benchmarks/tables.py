@@ -52,6 +52,7 @@ def _cells(run, row, name):
         cells[f"{title} ÷ ours"] = f"{_digits(result[clock] / ours[clock])}×" if comparable else None
     return cells | {
         "frames/s": "frames" in row and _digits(row["frames"] / result["wall_seconds"]),
+        "G arcs/s": "arcs" in row and _digits(row["arcs"] / result["wall_seconds"] / 1e9),
         "99th percentile": result.get("p99_seconds") and _time(result["p99_seconds"]),
         "floor": row["floor_seconds"] and _time(row["floor_seconds"]) if result is ours else None,
         "peak MB": None if result["peak_bytes"] is None else _digits(result["peak_bytes"] / 1e6),

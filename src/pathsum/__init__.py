@@ -17,11 +17,14 @@ __all__ = [
     "ctc_loss",
     "ctc_occupancy",
     "forced_align",
+    "fsa",
     "joint_rnnt_loss",
     "logsumexp",
     "merge_tokens",
+    "mmi_loss",
     "multiblank_rnnt_loss",
     "nn",
+    "otc_loss",
     "patch",
     "prune",
     "prune_ranges",
@@ -42,6 +45,8 @@ _MODULES = {
     "pathsum.align.transducer": ["rnnt_align"],
     "pathsum.integrations.patching": ["patch", "unpatch"],
     "pathsum.losses.ctc": ["ctc_loss", "ctc_occupancy"],
+    "pathsum.losses.mmi": ["mmi_loss"],
+    "pathsum.losses.otc": ["otc_loss"],
     "pathsum.losses.transducer.full": ["multiblank_rnnt_loss", "rnnt_loss", "tdt_loss"],
     "pathsum.losses.transducer.joint": ["joint_rnnt_loss"],
     "pathsum.losses.transducer.pruned": ["prune", "pruned_rnnt_loss"],
@@ -55,13 +60,15 @@ _MODULES = {
 """Where each name is defined. The other names are subpackages."""
 
 if TYPE_CHECKING:
-    from pathsum import nn, search, wfst
+    from pathsum import fsa, nn, search, wfst
     from pathsum.align.forced import forced_align
     from pathsum.align.lines import LineAlignment, align_lines
     from pathsum.align.spans import TokenSpan, merge_tokens
     from pathsum.align.transducer import rnnt_align
     from pathsum.integrations.patching import patch, unpatch
     from pathsum.losses.ctc import ctc_loss, ctc_occupancy
+    from pathsum.losses.mmi import mmi_loss
+    from pathsum.losses.otc import otc_loss
     from pathsum.losses.transducer.full import multiblank_rnnt_loss, rnnt_loss, tdt_loss
     from pathsum.losses.transducer.joint import joint_rnnt_loss
     from pathsum.losses.transducer.pruned import prune, pruned_rnnt_loss

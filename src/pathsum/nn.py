@@ -8,11 +8,15 @@ from torch import Tensor
 
 from pathsum._core import checks
 from pathsum._core.checks import IntsLike
+from pathsum.fsa.acceptor import Fsa
 from pathsum.losses.ctc import ctc_loss
+from pathsum.losses.mmi import mmi_loss
+from pathsum.losses.otc import otc_loss
 from pathsum.losses.transducer.full import multiblank_rnnt_loss, rnnt_loss, tdt_loss
 from pathsum.losses.transducer.joint import joiner_config, joint_rnnt_loss
+from pathsum.text.ngram import NgramLM
 
-__all__ = ["CTCLoss", "JointRNNTLoss", "MultiblankRNNTLoss", "RNNTLoss", "TDTLoss"]
+__all__ = ["CTCLoss", "JointRNNTLoss", "MMILoss", "MultiblankRNNTLoss", "OTCLoss", "RNNTLoss", "TDTLoss"]
 
 
 class CTCLoss(torch.nn.Module):
@@ -58,6 +62,76 @@ class _WithOptions(torch.nn.Module):
 
     def _options(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self._option_names}
+
+
+class MMILoss(_WithOptions):
+    """`pathsum.mmi_loss` with its denominator and options fixed.
+
+    An `Fsa`'s weights move with the module. Those that are `torch.nn.Parameter`s are the module's parameters.
+
+    >>> unigram = Fsa.from_arcs([0, 0], [0, 0], [1, 2], [0.0, 0.0], {0: 0.0})
+    >>> MMILoss(unigram)(torch.zeros(1, 2, 3), [[1]], [2], [1])
+    tensor(1.0986)
+    """
+
+    weights: Tensor
+    finals: Tensor
+
+    def __init__(
+        self,
+        denominator: NgramLM | Fsa,
+        blank: int = 0,
+        reduction: str = "mean",
+        zero_infinity: bool = False,
+        *,
+        topology: str = "standard",
+        validate: bool = True,
+    ) -> None:
+        super().__init__(
+            blank=blank, reduction=reduction, zero_infinity=zero_infinity, topology=topology, validate=validate
+        )
+        self.denominator = denominator
+        for name in ("weights", "finals") if isinstance(denominator, Fsa) else ():
+            if isinstance(values := getattr(denominator, name), torch.nn.Parameter):
+                self.register_parameter(name, values)
+            else:
+                self.register_buffer(name, values, persistent=False)
+
+    def forward(
+        self, log_probs: Tensor, targets: IntsLike, input_lengths: IntsLike, target_lengths: IntsLike
+    ) -> Tensor:
+        given = self.denominator
+        denominator = given.with_weights(self.weights, self.finals) if isinstance(given, Fsa) else given
+        return mmi_loss(log_probs, targets, input_lengths, target_lengths, denominator, **self._options())
+
+
+class OTCLoss(_WithOptions):
+    """`pathsum.otc_loss` with its options fixed. A schedule may change its two weights between calls.
+
+    >>> OTCLoss(missing_weight=-1.0, wrong_weight=0.0)(torch.zeros(1, 1, 3), [[1]], [1], [1])
+    tensor(-0.6931)
+    """
+
+    def __init__(
+        self,
+        blank: int = 0,
+        reduction: str = "mean",
+        zero_infinity: bool = False,
+        *,
+        missing_weight: float = 0.0,
+        wrong_weight: float = 0.0,
+        from_logits: bool = False,
+        validate: bool = True,
+    ) -> None:
+        super().__init__(
+            blank=blank, reduction=reduction, zero_infinity=zero_infinity, missing_weight=missing_weight,
+            wrong_weight=wrong_weight, from_logits=from_logits, validate=validate,
+        )  # fmt: skip
+
+    def forward(
+        self, log_probs: Tensor, targets: IntsLike, input_lengths: IntsLike, target_lengths: IntsLike
+    ) -> Tensor:
+        return otc_loss(log_probs, targets, input_lengths, target_lengths, **self._options())
 
 
 class _TransducerLoss(_WithOptions):

@@ -119,6 +119,23 @@ def transducer_search_calls():
     pathsum.kernels.load("transducer_search", torch.device("cuda")).select(beams, frames[0], None, config)
 
 
+def fsa_calls():
+    small, large = (pathsum.fsa.Fsa.from_arcs(*torch.zeros(4, arcs), {0: 0.0}) for arcs in (1, 50_000))
+    learnable = large.with_weights(large.weights.clone().requires_grad_())
+    for dtype, batch, graphs in [
+        (torch.float32, 8, large),
+        (torch.bfloat16, 1, pathsum.fsa.ctc_graphs([[1]])),
+        (torch.float64, 1, learnable),
+        (torch.float64, 1, pathsum.fsa.wildcard_graphs([[1]], wildcard=2)),
+        (torch.float16, 8, learnable),
+        (torch.float32, 1, small),
+    ]:
+        scores = torch.zeros(batch, 2, 3, dtype=dtype, requires_grad=True)
+        pathsum.fsa.total_score(scores, [2] * batch, graphs, validate=False).sum().backward()
+        if dtype == torch.float32:
+            pathsum.fsa.best_path(scores, [2] * batch, graphs, validate=False)
+
+
 def launches():
     """For each kernel, the warps and arguments of one launch for each of its types and constants."""
     names = [found.name for found in pkgutil.walk_packages(pathsum.kernels.__path__, "pathsum.kernels.")]
@@ -130,7 +147,7 @@ def launches():
         found[kernel][key] = warps, arguments
 
     Kernel.__call__, pathsum.kernels.backend = record, lambda device: "gpu"
-    for calls in (loss_calls, line_calls, joiner_calls, search_calls, ngram_calls, decoding_calls):
+    for calls in (loss_calls, line_calls, joiner_calls, search_calls, ngram_calls, decoding_calls, fsa_calls):
         calls()
     transducer_search_calls()
     return {kernel: list(forms.values()) for kernel, forms in found.items()}

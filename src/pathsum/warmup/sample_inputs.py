@@ -8,11 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pathsum import wfst
+from pathsum import fsa, wfst
 from pathsum.align.forced import forced_align
 from pathsum.align.lines import align_lines
 from pathsum.align.transducer import rnnt_align
 from pathsum.losses.ctc import ctc_loss, ctc_occupancy
+from pathsum.losses.mmi import mmi_loss
+from pathsum.losses.otc import otc_loss
 from pathsum.losses.transducer.full import multiblank_rnnt_loss, rnnt_loss, tdt_loss
 from pathsum.losses.transducer.joint import joint_rnnt_loss
 from pathsum.losses.transducer.pruned import pruned_rnnt_loss
@@ -75,6 +77,43 @@ def _ctc_loss(inputs: Inputs) -> Call:
 def _ctc_occupancy(inputs: Inputs) -> Call:
     scores, target_batch = inputs.scores(inputs.frames, inputs.vocabulary), inputs.target_batch()
     return lambda: [ctc_occupancy(scores, *target_batch, from_logits=inputs.from_logits, batch_first=True)]
+
+
+def _otc_loss(inputs: Inputs) -> Call:
+    scores, target_batch = inputs.scores(inputs.frames, inputs.vocabulary), inputs.target_batch()
+    return _with_gradients(lambda x: otc_loss(x, *target_batch, from_logits=inputs.from_logits), scores)
+
+
+def _bigram(inputs: Inputs) -> fsa.Fsa:
+    """Each token's state is that of its number, modulo a bound."""
+    states = min(inputs.vocabulary, MAX_STATES)
+    sources, tokens = np.divmod(np.arange(states * (inputs.vocabulary - 1)), inputs.vocabulary - 1)
+    weights = torch.randn(len(sources), device=inputs.device)
+    return fsa.Fsa.from_arcs(sources, (tokens + 1) % states, tokens + 1, weights, np.zeros(states))
+
+
+def _mmi_loss(inputs: Inputs) -> Call:
+    scores, target_batch, bigram = (
+        inputs.scores(inputs.frames, inputs.vocabulary),
+        inputs.target_batch(),
+        _bigram(inputs),
+    )
+    return _with_gradients(lambda x: mmi_loss(x, *target_batch, bigram), scores)
+
+
+def _total_score(inputs: Inputs) -> Call:
+    scores, lengths, bigram = (
+        inputs.scores(inputs.frames, inputs.vocabulary),
+        inputs.lengths(inputs.frames),
+        _bigram(inputs),
+    )
+    return _with_gradients(lambda x, _: fsa.total_score(x, lengths, bigram), scores, bigram.weights.requires_grad_())
+
+
+def _best_path(inputs: Inputs) -> Call:
+    scores, (targets, frames, labels) = inputs.scores(inputs.frames, inputs.vocabulary), inputs.target_batch()
+    graphs = fsa.ctc_graphs(targets, labels), _bigram(inputs)
+    return lambda: [field for each in graphs for field in fsa.best_path(scores, frames, each)]
 
 
 def _forced_align(inputs: Inputs) -> Call:
@@ -215,6 +254,10 @@ SAMPLE_CALLS: dict[str, Callable[[Inputs], Call]] = {
     "joint_rnnt_loss": _joint_rnnt_loss,
     "simple_rnnt_loss": _simple_rnnt_loss,
     "pruned_rnnt_loss": _pruned_rnnt_loss,
+    "mmi_loss": _mmi_loss,
+    "otc_loss": _otc_loss,
+    "fsa.total_score": _total_score,
+    "fsa.best_path": _best_path,
     "forced_align": _forced_align,
     "align_lines": _align_lines,
     "rnnt_align": _rnnt_align,

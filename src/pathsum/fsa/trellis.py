@@ -1,0 +1,147 @@
+"""From scores and graphs to what the kernels read, and the segments of frames that bound the memory."""
+
+import math
+import weakref
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from pathsum import kernels
+from pathsum._core.alarm import Alarm
+from pathsum.kernels.common.layout import working_dtype
+from pathsum.kernels.fsa import tiles
+from pathsum.kernels.fsa.layout import Chain, Tables, Tiling, Trellis
+
+_plans: "weakref.WeakKeyDictionary[Any, dict[Any, Any]]" = weakref.WeakKeyDictionary()
+"""By the storage of a table of arcs, which outlives the tensors that autograd and compilers make of it."""
+
+
+class Graphs(NamedTuple):
+    """Graphs as an operator's arguments: listed arcs, or targets and the rule that expands them."""
+
+    table: Tensor
+    """The 3×A arcs of all graphs, on the host; or B×L targets."""
+    target_lengths: Tensor | None
+    weights: Tensor | None
+    """For listed arcs: all their weights, then all final weights, then −inf, in the working type."""
+    sizes: Sequence[int]
+    """Each listed graph's states and arcs; or the whole numbers of a `Chain`."""
+    penalties: Sequence[float]
+    """The rest of a `Chain`."""
+    is_lasting: bool
+    """Whether the table's layout may be kept for other calls."""
+
+    def chain(self) -> Chain:
+        return Chain._make([*self.sizes, *self.penalties])
+
+    def num_states(self) -> int:
+        """Of the largest."""
+        return self.chain().num_states(self.table.shape[1]) if self.weights is None else max([1, *self.sizes[::2]])
+
+    def tiling(self, scores: Tensor) -> Tiling:
+        batch, _, vocabulary = scores.shape
+        if self.weights is None:
+            count, arcs = 0, self.num_states() * (self.chain().period + 1)
+        else:
+            count, arcs = len(self.sizes) // 2, max([0, *self.sizes[1::2]])
+        found: Tiling = kernels.load("fsa", scores.device).tiling(batch, count, arcs, vocabulary, scores.device)
+        return found
+
+
+class Plan(NamedTuple):
+    """`tiles.Plan` on a device."""
+
+    tiles: Tensor
+    entries: Tensor
+    weight_index: Tensor
+    gradient_index: Tensor
+    num_columns: int
+
+
+def plan_of(graphs: Graphs, tiling: Tiling, device: torch.device) -> Plan:
+    plans = _plans.setdefault(graphs.table.untyped_storage(), {}) if graphs.is_lasting else {}
+    if (tiling, device) not in plans:
+        arcs, (states, counts) = graphs.table.numpy(), np.reshape(graphs.sizes, (-1, 2)).T
+        with torch.inference_mode(False):
+            parts = [
+                torch.from_numpy(part).to(device, non_blocking=True)
+                for part in tiles.plan(arcs, states, counts, tiling)
+            ]
+        plans[tiling, device] = Plan._make([*parts, int(arcs[2].max(initial=-1)) + 1])
+    found: Plan = plans[tiling, device]
+    return found
+
+
+def _raise_for_label(graphs: Graphs, vocabulary: int) -> None:
+    labels, ends = graphs.table[2].numpy(), np.cumsum([0, *graphs.sizes[1::2]])
+    arc = int(np.argmax(labels >= vocabulary))
+    b = int(np.searchsorted(ends, arc, "right")) - 1
+    raise ValueError(
+        f"arc {arc - ends[b]} of {f'graphs[{b}]' if len(ends) > 2 else 'the graph'} has the label {labels[arc]}, but "
+        f"the vocabulary has {vocabulary} entries (0 to {vocabulary - 1})"
+    )
+
+
+def _by_teams(scores: Tensor, lanes: int) -> Tensor:
+    """From B×T×V to teams×T×(V·lanes), with a team's utterances as the contiguous axis."""
+    batch, frames, vocabulary = scores.shape
+    scores = F.pad(scores, (0, 0, 0, 0, 0, -batch % lanes)) if batch % lanes else scores
+    moved = scores.unflatten(0, (-1, lanes)).permute(0, 2, 3, 1)
+    packed = scores.new_empty(moved.shape, dtype=working_dtype(scores)).copy_(moved)
+    return packed.view(len(packed), frames, vocabulary * lanes)
+
+
+def make_trellis(scores: Tensor, lengths: Tensor, graphs: Graphs, sets_alarm: bool = False) -> Trellis:
+    """With `sets_alarm`, the thread's `Alarm` tells whether targets and lengths were bad."""
+    backend, tiling, lengths = kernels.load("fsa", device := scores.device), graphs.tiling(scores), lengths.contiguous()
+    if graphs.target_lengths is not None:
+        alarm = Alarm.of(device) if sets_alarm else None
+        targets = graphs.table.contiguous(), graphs.target_lengths.contiguous()
+        tables = backend.chain_tables(scores, lengths, *targets, graphs.chain(), tiling, alarm and alarm.word)
+        if alarm:
+            alarm.mark()
+    else:
+        assert graphs.weights is not None
+        plan = plan_of(graphs, tiling, device)
+        if plan.num_columns > scores.shape[2]:
+            _raise_for_label(graphs, scores.shape[2])
+        weights = graphs.weights.detach().index_select(0, plan.weight_index.view(-1)).view(plan.weight_index.shape)
+        tables = Tables(plan.tiles, plan.entries, weights)
+    return Trellis(
+        backend.readable(scores) if tiling.lanes == 1 else _by_teams(scores, tiling.lanes), lengths, tables, tiling
+    )
+
+
+class Storage(NamedTuple):
+    """Which of a recursion's rows are kept: all, or the first of each segment, from which the rest are recomputed."""
+
+    frames: int
+    segment: int
+    """Frames in a segment."""
+    row: tuple[int, int]
+    """A row's shape."""
+
+    @staticmethod
+    def within(max_memory: int, scores: Tensor, states: int, lanes: int, dtype: torch.dtype) -> "Storage":
+        """Segments of about √T frames need the least memory. Longer ones would save no work."""
+        batch, frames, _ = scores.shape
+        row = (batch + lanes - 1) // lanes, 2 * states * lanes
+        fits = (frames + 1) * row[0] * row[1] * dtype.itemsize <= max_memory
+        return Storage(frames, frames if fits else min(math.isqrt(int(frames)) + 1, frames), row)
+
+    @property
+    def keeps_all(self) -> bool:
+        return self.segment == self.frames
+
+    @property
+    def kept_rows(self) -> int:
+        return self.frames + 1 if self.keeps_all else -(-self.frames // self.segment)
+
+    def segments(self) -> list[tuple[int, int]]:
+        """Each one's first frame and its end."""
+        begins = range(0, max(self.frames, 1), max(self.segment, 1))
+        return [(begin, min(begin + self.segment, self.frames)) for begin in begins]

@@ -1,0 +1,1 @@
+"""Sums and maxima over the paths of any acceptor."""

@@ -1,0 +1,255 @@
+"""Graphs on the GPU: the kernels before and after the recursions, and launch shapes."""
+
+import functools
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from pathsum.kernels.common.gpu.launch import Kernel, ceil_div, power_of_two
+from pathsum.kernels.common.gpu.rows import INF, real
+from pathsum.kernels.common.layout import working_dtype
+from pathsum.kernels.fsa import layout
+from pathsum.kernels.fsa.gpu_recursion import (
+    COUNTER,
+    ENTERING,
+    FIRST_ENTRY,
+    GROUP,
+    HEADER,
+    RADIX,
+    STEPS,
+    backward_kernel,
+    forward_kernel,
+    frames_of,
+    scale_of,
+)
+from pathsum.kernels.fsa.layout import Chain, Posteriors, Tables, Tiling, Trellis
+
+
+@triton.jit
+def _is_bad(
+    row: tl.tensor, labels: tl.tensor, width: tl.tensor, vocabulary: tl.tensor, blank: tl.tensor, wildcard: tl.tensor
+) -> tl.tensor:
+    bad = (labels < 0) | (labels > width)
+    for first in range(0, tl.where(bad, 0, labels).to(tl.int32), 256):
+        u = first + tl.arange(0, 256)
+        token = tl.load(row + u, u < labels, 0)
+        wrong = (u < labels) & ((token < 0) | (token >= vocabulary) | (token == blank) | (token == wildcard))
+        bad |= tl.max(wrong.to(tl.int32)) > 0
+    return bad
+
+
+@triton.jit
+def _token_of(
+    row: tl.tensor, state: tl.tensor, exists: tl.tensor, blank: tl.tensor, wildcard: tl.tensor, PERIOD: tl.constexpr
+) -> tl.tensor:
+    is_label = state % PERIOD == PERIOD // 2
+    label = tl.load(row + state // PERIOD, exists & is_label, 0).to(tl.int32)
+    return tl.where(is_label, label, tl.where(state % PERIOD == 0, blank, wildcard))
+
+
+@Kernel
+def chain_kernel(
+    targets: tl.tensor, target_lengths: tl.tensor, lengths: tl.tensor, tiles: tl.tensor, entries: tl.tensor,
+    weights: tl.tensor, max_labels: tl.int32, max_frames: tl.int32, vocabulary: tl.int32, tile_count: tl.int32,
+    blank: tl.int32, wildcard: tl.int32, compact: tl.int32, missing_weight: tl.float64, wrong_weight: tl.float64,
+    alarm: tl.int64, PERIOD: tl.constexpr, SLOTS: tl.constexpr,
+) -> None:  # fmt: skip
+    """A program checks one target, and writes one tile of its graph on both sides. `alarm` is an address, or 0."""
+    REAL: tl.constexpr = weights.dtype.element_ty
+    HALF: tl.constexpr = PERIOD // 2
+    b, tile, slot = (tl.program_id(0) // tile_count).to(tl.int64), tl.program_id(0) % tile_count, tl.arange(0, SLOTS)
+    row, labels, frames = targets + b * max_labels, tl.load(target_lengths + b), tl.load(lengths + b)
+    bad = _is_bad(row, labels, max_labels, vocabulary, blank, wildcard)
+    rings = (bad | (frames < 0) | (frames > max_frames)) & (alarm != 0)
+    tl.store(alarm.to(tl.int64).to(tl.pointer_type(tl.int32)), 1, rings)
+    labels, poison = tl.where(bad, 0, labels).to(tl.int32), tl.where(bad, float("nan"), 0.0).to(REAL)
+    state, count, states = tile * SLOTS + slot, PERIOD * labels + HALF, PERIOD * max_labels + HALF
+    width, first_entry = tile_count.to(tl.int64) * SLOTS * (PERIOD + 1), tile * SLOTS * (PERIOD + 1)
+    weights += b * (2 * width + states)
+    tl.store(weights + 2 * width + state, tl.where((state + HALF) // PERIOD == labels, poison, -INF), state < states)
+    for side in tl.static_range(2):
+        header = tiles + ((2 * b + side) * tile_count + tile) * (HEADER + SLOTS)
+        tl.store(header + FIRST_ENTRY, first_entry)
+        tl.store(header + STEPS, tl.where(tile * SLOTS < count, PERIOD + 1, 0))
+        tl.store(header + GROUP, 1)
+        tl.store(header + HEADER + slot, tl.where(state < count, state, -1))
+        first = state // PERIOD * PERIOD - HALF if side == ENTERING else (state + HALF) // PERIOD * PERIOD
+        for step in range(PERIOD + 1):
+            neighbour = tl.where(step == 0, state, first + step - 1)
+            source, destination = (neighbour, state) if side == ENTERING else (state, neighbour)
+            exists = (source >= 0) & (source < count) & (destination < count)
+            label = _token_of(row, destination, exists, blank, wildcard, PERIOD)
+            differs = _token_of(row, source, exists, blank, wildcard, PERIOD) != label
+            exists &= (step == 0) | differs | ((compact != 0) & (label != blank))
+            penalty = tl.where(destination % PERIOD == 1, real(missing_weight, REAL), real(wrong_weight, REAL))
+            weight = tl.where((step > 0) & (label == wildcard), penalty, poison)
+            entry = first_entry + step * SLOTS + slot
+            fields = entries + (2 * b + side) * 3 * width + entry
+            tl.store(fields, tl.where(exists, neighbour, 0))
+            tl.store(fields + width, tl.where(exists, label, 0))
+            tl.store(fields + 2 * width, state * (PERIOD + 1) + step)
+            tl.store(weights + side * width + entry, tl.where(exists, weight, -INF))
+
+
+@Kernel
+def gradient_kernel(
+    counts: tl.tensor, lengths: tl.tensor, totals: tl.tensor, grad_output: tl.tensor, gradient: tl.tensor,
+    out_b: tl.int64, out_t: tl.int64, batch: tl.int32, max_frames: tl.int32, vocabulary: tl.int32,
+    begin: tl.int32, span: tl.int32, LANES: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    """A program owns one frame of one team, and writes each count's share of their sum, times the utterance's factor.
+
+    The sum is 1 but for rounding. Dividing by it cancels the error that a frame's occupancies share.
+    """
+    REAL: tl.constexpr = tl.float64 if gradient.dtype.element_ty == tl.float64 else tl.float32
+    team, t = (tl.program_id(0) // span).to(tl.int64), begin + tl.program_id(0) % span
+    lane, column = tl.arange(0, LANES)[None, :], tl.arange(0, BLOCK)[:, None]
+    b, live = team * LANES + lane, t < frames_of(lengths, team, batch, max_frames, LANES)
+    counts += tl.program_id(0).to(tl.int64) * vocabulary * LANES
+    mass = tl.zeros([BLOCK, LANES], tl.int64)
+    for first in range(0, vocabulary, BLOCK):
+        mass += tl.load(counts + (first + column) * LANES + lane, live & (first + column < vocabulary), 0)
+    whole = tl.maximum(tl.sum(mass, 0, keep_dims=True), 1).to(REAL)
+    factor = tl.where(live, scale_of(totals, grad_output, b, batch), 0.0).to(REAL)
+    for first in range(0, vocabulary, BLOCK):
+        exists = first + column < vocabulary
+        share = tl.load(counts + (first + column) * LANES + lane, live & exists, 0).to(REAL) * (1 / whole)
+        tl.store(gradient + b * out_b + t * out_t + first + column, share * factor, exists & (b < batch))
+
+
+@Kernel
+def trace_kernel(
+    lengths: tl.tensor, entries: tl.tensor, rows: tl.tensor, totals: tl.tensor, path: tl.tensor,
+    batch: tl.int32, max_frames: tl.int32, graphs: tl.int32, width: tl.int64, row_size: tl.int64, ring: tl.int32,
+    lanes: tl.int32, begin: tl.int32, end: tl.int32,
+) -> None:  # fmt: skip
+    """A program follows one utterance's best arcs."""
+    b, field = tl.program_id(0).to(tl.int64), tl.arange(0, 4).to(tl.int64)
+    entries += tl.where(graphs > 1, b, 0) * 6 * width
+    end = tl.where(tl.load(totals + b) > -INF, tl.minimum(end, tl.load(lengths + b)), 0).to(tl.int32)
+    state = tl.load(path + b * max_frames + begin - 1, (begin > 0) & (begin < end), 0)
+    for t in range(begin, end):
+        row = rows + (tl.cast(t % ring, tl.int64) * tl.cdiv(batch, lanes) + b // lanes) * row_size
+        entry = tl.load(row + 2 * (state * lanes + b % lanes) + 1).to(tl.int32)
+        fields = tl.load(entries + field * width + entry, field < 3)
+        tl.store(path + (field * batch + b) * max_frames + t, fields, field < 3)
+        state = tl.load(entries + entry).to(tl.int64)
+
+
+class Shape(NamedTuple):
+    """A program's block, the steps that it has in flight, its warps, and how many such programs a processor runs."""
+
+    lanes: int
+    slots: int
+    unroll: int
+    warps: int
+    resident: int
+
+
+ALONE = Shape(1, 512, 4, 16, 2)
+SHARING = Shape(16, 32, 4, 8, 4)
+MAX_ARCS_ALONE = 16_384
+"""A larger graph is split among programs."""
+MIN_SHARING = 4
+"""Fewer utterances than this walk a shared graph one by one."""
+
+
+@functools.cache
+def _processors(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 2
+
+
+def tiling(batch: int, graphs: int, arcs: int, vocabulary: int, device: torch.device) -> Tiling:
+    """For `graphs` graphs, of which the largest has `arcs` arcs."""
+    is_large = arcs > MAX_ARCS_ALONE
+    shape = SHARING if is_large and graphs == 1 and batch >= MIN_SHARING and vocabulary < 2**26 else ALONE
+    groups = (*(size for size in (1, RADIX.value, RADIX.value**2) if size < shape.slots), shape.slots)
+    if not is_large:
+        return Tiling(shape.lanes, shape.slots, groups)
+    # The parts do not depend on the batch, so neither do a graph's tiles, nor the order of a sum.
+    parts = min(_processors(device) * shape.resident // 2, ceil_div(arcs, 2 * shape.slots * shape.unroll))
+    return Tiling(shape.lanes, shape.slots, groups, max(parts, 2))
+
+
+def readable(scores: Tensor) -> Tensor:
+    """Scores as these kernels take them."""
+    return scores if scores.stride(2) == 1 else scores.contiguous()
+
+
+def chain_tables(
+    scores: Tensor, lengths: Tensor, targets: Tensor, target_lengths: Tensor, chain: Chain, tiling: Tiling,
+    alarm: Tensor | None,
+) -> Tables:  # fmt: skip
+    """The graphs of B×L targets. A bad one sets `alarm`, and is an empty target whose weights are NaN."""
+    (batch, max_frames, vocabulary), max_labels, slots = scores.shape, targets.shape[1], tiling.slots
+    count = ceil_div(states := chain.num_states(max_labels), slots)
+    width = count * slots * (chain.period + 1)
+    tables = Tables(
+        scores.new_empty((batch, 2, count, layout.HEADER + slots), dtype=torch.int32),
+        scores.new_empty((batch, 2, 3, width), dtype=torch.int32),
+        scores.new_empty((batch, 2 * width + states), dtype=working_dtype(scores)),
+    )
+    chain_kernel(
+        batch * count, 4, targets, target_lengths, lengths, *tables, max_labels, max_frames, vocabulary, count, *chain,
+        0 if alarm is None else alarm.data_ptr(), chain.period, slots,
+    )  # fmt: skip
+    return tables
+
+
+def _launch(
+    kernel: Kernel, trellis: Trellis, tensors: tuple[Tensor, ...], sizes: tuple[int, ...], option: bool
+) -> None:
+    scores, lengths, (tiles, entries, weights), (lanes, slots, _, parts) = trellis
+    shape, (teams, max_frames, _), programs, counters = (
+        SHARING if lanes > 1 else ALONE,
+        scores.shape,
+        len(scores),
+        tiles,
+    )
+    if parts > 1:
+        programs = min(_processors(scores.device) * shape.resident, 2 * teams * parts)
+        counters = tiles.new_zeros((teams + 1) * COUNTER.value)
+    (graphs, _, tile_count, _), width = tiles.shape, entries.shape[3]
+    arguments: tuple[Any, ...] = (
+        scores, lengths, tiles, entries, weights, counters, *tensors, *scores.stride()[:2], lengths.shape[0],
+        max_frames, graphs, weights.shape[1] - 2 * width, tile_count, width, parts, *sizes,
+    )  # fmt: skip
+    kernel(programs, shape.warps, *arguments, lanes, slots, shape.unroll, parts > 1, option)
+
+
+def sum_backward(trellis: Trellis, betas: Tensor, totals: Tensor, first: int, last: int) -> None:
+    """Fill beta's rows from `last` down to `first`. Row 0 gives the totals."""
+    _launch(backward_kernel, trellis, (betas, totals), (first, last, betas.shape[0]), False)
+
+
+def max_backward(trellis: Trellis, rows: Tensor, totals: Tensor, first: int, last: int) -> None:
+    """The same for the best path, in float64 rows."""
+    _launch(backward_kernel, trellis, (rows, totals), (first, last, rows.shape[0]), True)
+
+
+def trace(trellis: Trellis, rows: Tensor, totals: Tensor, path: Tensor, begin: int, end: int) -> None:
+    """Follow the best arcs through some frames. `path` is 3×B×T, with the fields of an entry."""
+    (_, batch, max_frames), entries, (ring, _, row_size) = path.shape, trellis.tables.entries, rows.shape
+    trace_kernel(
+        batch, 1, trellis.lengths, entries, rows, totals, path,
+        batch, max_frames, entries.shape[0], entries.shape[3], row_size, ring, trellis.tiling.lanes, begin, end,
+    )  # fmt: skip
+
+
+def sum_forward(
+    trellis: Trellis, alphas: Tensor, betas: Tensor, posteriors: Posteriors, gradient: Tensor, begin: int, end: int
+) -> None:
+    """Advance alpha through some frames, and write their part of the B×T×V gradient."""
+    (batch, max_frames, vocabulary), lanes, teams = gradient.shape, trellis.tiling.lanes, trellis.scores.shape[0]
+    counts = gradient.new_zeros((teams, end - begin, vocabulary * lanes), dtype=torch.int64)
+    sizes = begin, end, betas.shape[0], vocabulary
+    _launch(forward_kernel, trellis, (alphas, betas, *posteriors, counts), sizes, posteriors.weight_grads.numel() > 0)
+    block = power_of_two(vocabulary, 64, 1024) if lanes == 1 else 64
+    gradient_kernel(
+        teams * (end - begin), 1 if block * lanes <= 256 else 4, counts, trellis.lengths, posteriors.totals,
+        posteriors.grad_output, gradient, *gradient.stride()[:2], batch, max_frames, vocabulary, begin, end - begin,
+        lanes, block,
+    )  # fmt: skip

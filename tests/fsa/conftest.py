@@ -1,0 +1,15 @@
+import pytest
+
+from pathsum import kernels
+
+
+@pytest.fixture(params=["alone", "split", "sharing"])
+def regime(request, device, monkeypatch):
+    """Sends small graphs each of the kernels' ways: a team of one, in one program or several, or a team of many."""
+    backend = kernels.load("fsa", device)
+    monkeypatch.setattr(backend, "MIN_SHARING", 2 if request.param == "sharing" else 10**6)
+    if kernels.backend(device) == "gpu":
+        monkeypatch.setattr(backend, "MAX_ARCS_ALONE", 10**6 if request.param == "alone" else -1)
+    elif request.param == "split":
+        pytest.skip("the CPU splits no graph")
+    return request.param

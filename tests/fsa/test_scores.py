@@ -1,0 +1,164 @@
+"""`total_score`, `occupancy` and `best_path` against enumeration and float64."""
+
+import math
+
+import pytest
+import torch
+
+from pathsum import fsa
+from pathsum.fsa import Fsa, FsaBatch, best_path, occupancy, total_score
+from tests.acceptors import random_fsa, relative_error
+from tests.reference import fsa as reference
+
+
+def padded(scores, lengths):
+    return scores.masked_fill(torch.arange(scores.shape[1])[:, None] >= torch.tensor(lengths)[:, None, None], math.nan)
+
+
+def check_against_float64(scores, lengths, graphs, device, tolerance=2e-5, **options):
+    members = [graphs] if isinstance(graphs, Fsa) else list(graphs)
+    leaves = [each for graph in members for each in (graph.weights, graph.finals) if each.requires_grad]
+    exact, ours = scores.double().requires_grad_(), padded(scores, lengths).to(device).requires_grad_()
+    factors = torch.rand(len(lengths), dtype=torch.float64) + 0.5
+    true = reference.totals(exact, lengths, graphs)
+    found = total_score(ours, lengths, graphs, **options)
+    assert found.dtype == (torch.float64 if scores.dtype == torch.float64 else torch.float32)
+    torch.testing.assert_close(found.double().cpu(), true, rtol=min(tolerance, 2e-6), atol=min(tolerance, 2e-5))
+    expected = torch.autograd.grad(true, [exact, *leaves], factors, materialize_grads=True)
+    gradients = torch.autograd.grad(found, [ours, *leaves], factors.to(found))
+    assert gradients[0].dtype == scores.dtype
+    assert not gradients[0][ours.isnan()].any()
+    assert relative_error(gradients[0], expected[0]) < tolerance
+    for gradient, wanted in zip(gradients[1:], expected[1:], strict=True):
+        assert relative_error(gradient, wanted) < max(min(tolerance, 2e-5), torch.finfo(wanted.dtype).eps)
+
+
+def check_best_path(scores, lengths, graphs, device, **options):
+    path = best_path(padded(scores, lengths).to(device), lengths, graphs, **options)
+    for b, frames in enumerate(lengths):
+        graph = graphs if isinstance(graphs, Fsa) else graphs[b]
+        score, arcs = reference.best(scores[b, :frames], graph)
+        padding = [-1] * (scores.shape[1] - len(arcs))
+        assert path.scores[b].item() == pytest.approx(score, rel=1e-6, abs=1e-6)
+        assert path.arcs[b].tolist() == arcs + padding
+        assert path.labels[b].tolist() == graph.labels[arcs].tolist() + padding
+        assert path.states[b].tolist() == graph.destinations[arcs].tolist() + padding
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_the_reference_is_the_sum_and_the_maximum_over_all_paths(seed):
+    torch.manual_seed(seed)
+    graph, scores = random_fsa(4, 10, 3), torch.randn(seed + 2, 3).double()
+    paths = reference.path_scores(scores, graph)
+    assert reference.total(scores, graph).item() == pytest.approx(math.log(sum(map(math.exp, paths.values()))))
+    score, arcs = reference.best(scores, graph)
+    assert (score, tuple(arcs)) == (pytest.approx(max(paths.values())), max(paths, key=paths.get))
+
+
+@pytest.mark.parametrize("max_memory", [2**30, 0], ids=["kept", "recomputed"])
+def test_a_shared_graph(device, regime, max_memory):
+    graph, scores = random_fsa(40, 150, 7, hubs=True, learnable=True), torch.randn(4, 5, 7) * 3
+    check_against_float64(scores, [5, 0, 3, 4], graph, device, max_memory=max_memory)
+    check_best_path(scores, [5, 0, 3, 4], graph, device, max_memory=max_memory)
+
+
+@pytest.mark.parametrize("wrap", [list, FsaBatch])
+def test_a_graph_for_each_utterance(device, regime, wrap):
+    sizes = [(1, 1), (30, 90), (5, 40)]
+    graphs = wrap([random_fsa(*size, 6, hubs=True, learnable=True) for size in sizes])
+    check_against_float64(scores := torch.randn(3, 4, 6), [2, 4, 3], graphs, device)
+    check_best_path(scores, [2, 4, 3], graphs, device)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_random_graphs_batches_and_lengths(native, regime, seed):
+    torch.manual_seed(seed)
+    batch, states = [1, 3, 17, 35, 5, 8][seed], [2, 700, 90, 17, 1500, 33][seed]
+    lengths, vocabulary = torch.randint(0, 13, (batch,)).tolist(), [1, 5, 40, 3, 2000, 9][seed]
+    graphs = [
+        random_fsa(states + b, 4 * states + 300, vocabulary, hubs=seed % 3 > 0, learnable=True, device=native)
+        for b in range(batch if seed % 2 else 1)
+    ]
+    graphs, scores = graphs if seed % 2 else graphs[0], torch.randn(batch, 12, vocabulary) * 4
+    check_against_float64(scores, lengths, graphs, native, max_memory=2**30 * (seed < 3))
+    check_best_path(scores, lengths, graphs, native, max_memory=2**30 * (seed < 3))
+
+
+def test_every_type_and_stride(device, dtype, regime):
+    scores = torch.randn(5, 3, 2).to(dtype).permute(2, 1, 0)
+    tolerance = {torch.float64: 1e-12, torch.float32: 2e-5}.get(dtype, torch.finfo(dtype).eps)
+    check_against_float64(scores, [3, 2], random_fsa(5, 20, 5, learnable=True), device, tolerance)
+
+
+def test_long_utterances_keep_their_digits(native, regime):
+    scores = (torch.randn(2, 1500, 30) * 5).log_softmax(-1)
+    check_against_float64(scores, [1500, 1111], random_fsa(50, 400, 30, learnable=True), native)
+
+
+def test_the_only_path_may_lie_far_below_the_best_states_of_both_directions(device, regime):
+    """State 1 is a dead end and state 3 is never reached. Each outweighs the path through state 2 by e^3000 a frame."""
+    arcs = [(0, 1, 0, 0.0), (1, 1, 0, 0.0), (0, 2, 1, 0.0), (2, 2, 1, 0.0), (2, 2, 2, 0.0), (3, 3, 0, 0.0)]
+    graph = Fsa.from_arcs(*zip(*arcs, strict=True), {2: 0.0, 3: 0.0})
+    scores = torch.tensor([3000.0, 0.0, -1.0]).repeat(2, 4, 1)
+    check_against_float64(scores, [4, 3], graph, device)
+    check_against_float64(torch.tensor([0.0, -1e30, -math.inf]).repeat(2, 4, 1), [1, 1], graph, device)
+
+
+def test_no_path_nan_and_infinities_stay_with_their_utterance(device, regime):
+    arcs = [(0, 1, 0, 0.0), (1, 1, 1, 0.0), (0, 2, 2, 0.0), (3, 1, 2, 0.0), (0, 1, 2, -math.inf)]
+    graph, scores = Fsa.from_arcs(*zip(*arcs, strict=True), {1: -1.0}), torch.zeros(6, 3, 3)
+    scores[1, 1, 1], scores[2, 2, 1], scores[3, 0, 0], scores[4, :, 2] = -math.inf, math.nan, math.inf, math.nan
+    scores, lengths = scores.to(device).requires_grad_(), [3, 3, 3, 3, 3, 0]
+    expected = torch.tensor([-1.0, -math.inf, math.nan, math.nan, -1.0, -math.inf])
+    totals, path = total_score(scores, lengths, graph), best_path(scores, lengths, graph)
+    for found in totals, path.scores:
+        torch.testing.assert_close(found.cpu(), expected, equal_nan=True)
+    assert path.arcs.tolist() == [[0, 1, 1] if score == -1 else [-1] * 3 for score in expected]
+    gradient = torch.autograd.grad(totals.sum(), scores)[0].cpu()
+    torch.testing.assert_close(gradient[[0, 4]], torch.eye(3)[[0, 1, 1]].expand(2, 3, 3))
+    assert gradient[2:4].isnan().all()
+    assert not gradient[[1, 5]].any()
+
+
+def test_ties_go_to_the_lower_arc_at_the_earlier_frame(device, regime):
+    graph = random_fsa(6, 200, 2, hubs=True)
+    graph = graph.with_weights(graph.weights.round(), graph.finals.round())
+    check_best_path(torch.randint(2, (2, 4, 2)).float(), [4, 3], graph, device)
+
+
+@pytest.mark.parametrize(("batch", "frames", "arcs"), [(0, 3, 4), (2, 0, 4), (2, 3, 0)])
+def test_empty_input(device, regime, batch, frames, arcs):
+    graph, lengths = random_fsa(3, arcs, 2, learnable=True), [frames] * batch
+    for graphs in graph, [graph.with_weights(graph.weights) for _ in lengths], fsa.ctc_graphs([[]] * batch):
+        scores = torch.zeros(batch, frames, 2, device=device, requires_grad=True)
+        totals = total_score(scores, lengths, graphs)
+        expected = reference.totals(scores, lengths, graphs).float() if batch else torch.zeros(0)
+        torch.testing.assert_close(totals.cpu(), expected)
+        torch.testing.assert_close(best_path(scores, lengths, graphs).scores.cpu(), expected)
+        assert torch.autograd.grad(totals.sum(), scores)[0].isfinite().all()
+
+
+def test_occupancy_is_the_gradient_and_recomputing_changes_no_bit(device, regime):
+    graph, scores = random_fsa(9, 30, 4), torch.randn(2, 4, 4, device=device, requires_grad=True)
+    totals = total_score(scores, [4, 2], graph)
+    found = occupancy(scores, [4, 2], graph, max_memory=0)
+    assert not found.requires_grad
+    assert torch.equal(found, torch.autograd.grad(totals.sum(), scores)[0])
+    with torch.no_grad():
+        assert torch.equal(total_score(scores, [4, 2], graph), totals)
+
+
+def test_recomputing_bounds_what_is_kept(native):
+    graph, scores, kept = random_fsa(500, 2000, 4), torch.randn(2, 400, 4, device=native, requires_grad=True), []
+    for max_memory in 2**30, 2**20:
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x.nbytes) or x, lambda x: x):
+            total_score(scores, [400, 400], graph, max_memory=max_memory)
+        assert max(kept) == (401 if max_memory == 2**30 else 20) * 2 * 500 * 8
+        kept.clear()
+
+
+def test_spans_part_equal_labels_that_are_two_tokens():
+    scores, graphs = torch.eye(3)[None, [1, 1, 1, 0, 2]], fsa.ctc_graphs([[1, 1, 2]], topology="compact")
+    path = best_path(scores.repeat(2, 1, 1), [5, 2], [graphs[0], graphs[0]])
+    assert [[span[:3] for span in spans] for spans in path.spans(0)] == [[(1, 0, 2), (1, 2, 3), (2, 4, 5)], []]
+    assert [span.arc for span in path.spans()[0]] == path.arcs[0, [0, 2, 3, 4]].tolist()
