@@ -12,8 +12,8 @@ import torch
 
 from pathsum import cli
 
-MODULES = ["pathsum", "pathsum.nn", "pathsum.search", "pathsum.wfst", "pathsum.speech"]
-MADE_BY_USERS = {"Aligner", "Decoder", "EndpointRule", "TokenSpan", "Transcriber"}
+MODULES = ["pathsum", "pathsum.fsa", "pathsum.nn", "pathsum.search", "pathsum.wfst", "pathsum.speech"]
+MADE_BY_USERS = {"Aligner", "Decoder", "EndpointRule", "FsaBatch", "TokenSpan", "Transcriber"}
 """With the torch modules. Only pathsum makes the other classes, so their constructors are not promised."""
 PROTOCOLS = {"__getitem__", "__iter__", "__len__"}
 

@@ -223,15 +223,8 @@ class Fsa:
         """The same arcs with other weights, such as a model's. It costs nothing, and no value is checked."""
         other = copy.copy(self)
         other.weights, other.finals = weights, self.finals if finals is None else finals
-        other.check_shapes()
+        check_shapes(other)
         return other
-
-    def check_shapes(self) -> None:
-        """Raise unless `weights` and `finals` fit the arcs and states."""
-        for name, values, count in ("weights", self.weights, self.num_arcs), ("finals", self.finals, self.num_states):
-            checks.check_float(name, values)
-            if values.shape != (count,):
-                raise ValueError(f"{name} has shape {tuple(values.shape)}, but this Fsa needs ({count},)")
 
     def to(self, device: str | torch.device) -> "Fsa":
         """With its weights on a device, which saves a copy in each call. A device without kernels means the CPU."""
@@ -259,6 +252,14 @@ class Fsa:
 
     def __repr__(self) -> str:
         return f"Fsa({self.num_states:,} states, {self.num_arcs:,} arcs, on {self.device})"
+
+
+def check_shapes(fsa: Fsa) -> None:
+    """Raise unless `weights` and `finals` fit the arcs and states."""
+    for name, values, count in ("weights", fsa.weights, fsa.num_arcs), ("finals", fsa.finals, fsa.num_states):
+        checks.check_float(name, values)
+        if values.shape != (count,):
+            raise ValueError(f"{name} has shape {tuple(values.shape)}, but this Fsa needs ({count},)")
 
 
 def from_host(arcs: Arcs) -> Fsa:

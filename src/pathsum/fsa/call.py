@@ -13,7 +13,7 @@ from pathsum._core.alarm import Alarm
 from pathsum._core.checks import IntsLike
 from pathsum._core.targets import as_indices
 from pathsum.fsa import op
-from pathsum.fsa.acceptor import Fsa
+from pathsum.fsa.acceptor import Fsa, check_shapes
 from pathsum.fsa.batch import ChainBatch, FsaBatch
 from pathsum.fsa.trellis import Graphs
 from pathsum.kernels.common.layout import working_dtype
@@ -49,7 +49,7 @@ class Call(NamedTuple):
 
 def _joined_weights(graphs: Sequence[Fsa], scores: Tensor) -> Tensor:
     for graph in graphs:
-        graph.check_shapes()
+        check_shapes(graph)
     parts = [graph.weights for graph in graphs] + [graph.finals for graph in graphs]
     if any(part.device != parts[0].device for part in parts):
         parts = [part.to(scores.device) for part in parts]

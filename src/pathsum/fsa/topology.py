@@ -9,7 +9,7 @@ from torch import Tensor
 
 from pathsum._core import checks
 from pathsum._core.indexing import Array
-from pathsum.fsa.acceptor import Fsa, from_host, to_host
+from pathsum.fsa.acceptor import Fsa, check_shapes, from_host, to_host
 from pathsum.fsa.arcs import MAX_LABELS, Arcs, ArcsBySource
 
 
@@ -92,7 +92,7 @@ def compose_ctc(acceptor: Fsa, blank: int = 0, topology: str = "standard") -> Fs
     """
     if not isinstance(acceptor, Fsa):
         raise TypeError(f"acceptor must be an Fsa, not {type(acceptor).__name__}")
-    acceptor.check_shapes()
+    check_shapes(acceptor)
     graph, arcs, states = _composition(acceptor, as_column("blank", blank), is_compact(topology))
     return graph.with_weights(
         F.pad(acceptor.weights, (0, 1)).double()[arcs], acceptor.finals.double()[states.to(acceptor.finals.device)]
