@@ -1,8 +1,6 @@
-"""Training Parakeet's RNN-T and TDT without their joiner's output.
+"""Parakeet's RNN-T and TDT: their search, and training them without their joiner's output.
 
-transformers makes that output before it calls `loss_function`, so `forward` itself must change. Module hooks would not
-do, since PEFT calls `forward` directly, nor would an attribute of the instance, which `DataParallel`'s replicas share.
-So the model gets a subclass of its own class, as under torch's parametrizations.
+transformers makes that output before it calls `loss_function`, so `forward` itself must change.
 """
 
 import functools
@@ -14,6 +12,8 @@ from torch import Tensor, nn
 from transformers.models.parakeet.modeling_parakeet import ParakeetForRNNT, ParakeetRNNTOutput
 
 from pathsum.integrations import losses
+from pathsum.integrations.generation import transducer_sample
+from pathsum.integrations.subclasses import subclass_with
 from pathsum.losses.transducer.joint import joint_rnnt_loss
 from pathsum.search import LinearJoiner, LSTMPredictor, TransducerDecoder
 
@@ -101,7 +101,7 @@ def _new_fused(base: type) -> object:
 
 @functools.cache
 def fused_class(base: Any) -> type:
-    """It keeps the names and the signature, which `save_pretrained` and `Trainer` read."""
+    """It keeps the signature of `forward`, which `Trainer` reads."""
     positional = list(inspect.signature(base.forward).parameters)[1:-1]
 
     @functools.wraps(base.forward)
@@ -114,9 +114,4 @@ def fused_class(base: Any) -> type:
             return base.forward(self, *args, **kwargs)
         return _forward_with_labels(self, **given)
 
-    def reduce_ex(self: Any, protocol: int) -> tuple[Any, ...]:
-        """pickle finds a class by its name, which is the base's."""
-        return _new_fused, (base,), self.__getstate__()
-
-    names = {"__module__": base.__module__, "__qualname__": base.__qualname__, "__doc__": base.__doc__}
-    return type(base.__name__, (base,), names | {"forward": forward, "__reduce_ex__": reduce_ex, "unfused_class": base})
+    return subclass_with(base, {"forward": forward, "_sample": transducer_sample(base, decoder_for)}, _new_fused)

@@ -7,6 +7,7 @@ import torch
 
 from pathsum._core.errors import needs_extra
 from pathsum.integrations import losses
+from pathsum.integrations.subclasses import unpatched_class
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 
@@ -35,19 +36,32 @@ def _known_models(model: torch.nn.Module) -> Iterator[tuple[Any, str, Callable[.
             yield module, kind, LOSS_MAPPING[kind]
 
 
+def _text_models(model: torch.nn.Module) -> list[Any]:
+    """Those whose `generate` has transformers' own beam search. Models for CTC may inherit one that they never use."""
+    from pathsum.integrations.generation import has_usual_beam_search
+
+    return [
+        module
+        for module in model.modules()
+        if has_usual_beam_search(module) and not any(cls.__name__.endswith("ForCTC") for cls in type(module).__mro__)
+    ]
+
+
 def patch(model: Model) -> Model:
-    """Make a transformers model compute its loss with pathsum, and return it. No other instance changes.
+    """Make a transformers model compute its loss and search with pathsum, and return it. No other instance changes.
 
     It knows every `AutoModelForCTC` family, `ParakeetForRNNT` and `ParakeetForTDT`, also in a wrapper like PEFT's.
-    Given labels, the last two then never make their joiner's output, so their result has no `logits`.
+    Given labels, the last two then never make their joiner's output, so their result has no `logits`. Their
+    `generate` runs `TransducerDecoder`, and that of a model for text runs its beam search as `hf_beam_search` does.
 
     Raises:
         ValueError: for any other model, or one whose loss has been changed.
     """
-    if not (found := list(_known_models(model))):
+    found, text_models = list(_known_models(model)), _text_models(model)
+    if not found and not text_models:
         raise ValueError(
             f"pathsum.patch does not know {type(model).__name__}: it takes transformers' models for CTC, "
-            "ParakeetForRNNT and ParakeetForTDT, each with its own forward"
+            "ParakeetForRNNT and ParakeetForTDT, each with its own forward, and those that generate with beam search"
         )
     found = [(module, kind, own) for module, kind, own in found if module.loss_function is not _LOSSES[kind]]
     for module, kind, own in found:
@@ -61,6 +75,10 @@ def patch(model: Model) -> Model:
             from pathsum.integrations.parakeet import fused_class
 
             module.__class__ = fused_class(module.__class__)
+    for module in text_models:
+        from pathsum.integrations.generation import searching_class
+
+        module.__class__ = searching_class(unpatched_class(module))
     return model
 
 
@@ -69,5 +87,7 @@ def unpatch(model: Model) -> Model:
     for module, kind, own in list(_known_models(model)):
         if module.loss_function is _LOSSES[kind]:
             module.loss_function = own
-        module.__class__ = vars(type(module)).get("unfused_class", type(module))
+        module.__class__ = unpatched_class(module)
+    for module in _text_models(model):
+        module.__class__ = unpatched_class(module)
     return model

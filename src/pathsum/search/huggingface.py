@@ -1,4 +1,4 @@
-"""Beam search for Hugging Face's `generate`. Everything that uses transformers' private methods is here."""
+"""Beam search for Hugging Face's `generate`. It uses transformers' private methods."""
 
 import dataclasses
 import inspect
@@ -152,15 +152,26 @@ def hf_beam_search(
         raise ValueError(f"hf_beam_search does not support {name}: leave custom_generate out")
     if "streamer" in options and config.num_beams > 1:
         raise ValueError("streamer cannot be used with beam search: set num_beams to 1")
-    if mode != generation.GenerationMode.BEAM_SEARCH or config.low_memory or options.get("synced_gpus"):
+    if not can_search(config, options.get("synced_gpus", False)):
         return getattr(model, method)(input_ids, logits_processor, stopping_criteria, config, **options, **model_kwargs)
+    return search(model, input_ids, logits_processor, stopping_criteria, config, **model_kwargs)
 
+
+def can_search(config: Any, synced_gpus: bool) -> bool:
+    is_beam_search = config.get_generation_mode() == _generation().GenerationMode.BEAM_SEARCH
+    return is_beam_search and not config.low_memory and not synced_gpus
+
+
+def search(
+    model: Any, input_ids: Tensor, logits_processor: Any, stopping_criteria: Any, config: Any, /, **model_kwargs: Any
+) -> Any:
+    """In place of transformers' `_beam_search`."""
     size, ends, device = config.num_beams, config._eos_token_tensor, input_ids.device
     scores = torch.zeros(len(input_ids) // size, size, dtype=torch.float32, device=device)
     scores[:, 1:] = NO_SCORE
     beams = BeamState(input_ids, scores, size, config.length_penalty, config.early_stopping is True)
     k = size * (1 + max(1, 0 if ends is None else len(ends)))
-    decoder = _Decoder(generation, model, config, model_kwargs)
+    decoder = _Decoder(_generation(), model, config, model_kwargs)
     record = _requested_outputs(config, model.config.is_encoder_decoder)
     assume_max_length = config.early_stopping == "never" and config.length_penalty > 0
     while not (beams.history and beams.is_done()):

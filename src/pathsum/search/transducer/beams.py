@@ -76,7 +76,9 @@ class HostBeams:
             ranked.append(sorted(merged.values(), key=lambda hypothesis: -hypothesis[0]))
         return ranked
 
-    def results(self, vocabulary: Vocabulary | None, has_ended: bool, with_blanks: bool) -> list[list[TimedHypothesis]]:
+    def results(
+        self, vocabulary: Vocabulary | None, has_ended: bool, with_blanks: bool = False
+    ) -> list[list[TimedHypothesis]]:
         as_floats = self.hypotheses.view(np.float64)
         ranked = self._ranked(as_floats[..., layout.SCORE] + (as_floats[..., layout.FINAL] if has_ended else 0))
         owners = np.repeat(np.arange(self.batch), [len(beam) for beam in ranked])
@@ -92,3 +94,16 @@ class HostBeams:
             ]
             for beam in ranked
         ]
+
+    def best_steps(self) -> list[list[tuple[int, int]]]:
+        """Blanks of one frame fill the gaps between the history's entries."""
+        found, blank = [], [(self.config.blank, 1)]
+        for (best, *_), end in zip(
+            self.results(None, True, True), self.utterances[:, layout.END].tolist(), strict=True
+        ):
+            steps, now = [], 0
+            for token, frame, duration in zip(best.tokens, best.frames, best.durations, strict=True):
+                steps += [*blank * (frame - now), (token, duration)]
+                now = frame + duration
+            found.append(steps + blank * (end - now))
+        return found

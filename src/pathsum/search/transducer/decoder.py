@@ -1,5 +1,6 @@
 """`TransducerDecoder` and its streams."""
 
+import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -29,6 +30,8 @@ MAX_ROWS = 1 << 16
 """Utterances times the beam's size."""
 MAX_FRAMES = 2**31 - 2**8
 _CPU = torch.device("cpu")
+_PACKED = weakref.WeakKeyDictionary[torch.nn.Module, tuple[object, Any]]()
+"""By a joiner's layer: the CPU's copy of the network that it was last part of, and that network's fingerprint."""
 
 
 def _is_our_loss(joiner: Any) -> bool:
@@ -107,7 +110,6 @@ class TransducerDecoder:
             "boost_weight": checks.as_float("boost_weight", boost_weight),
         }
         self._fusion = None if lm is None else ShallowFusion(self._vocabulary_for("lm"), lm, **self._weights)
-        self._packed: tuple[object, Any] = None, None
 
     def _as_vocabulary(self, tokens: Sequence[str] | Vocabulary) -> Vocabulary:
         """Blanks that follow the last label need no names."""
@@ -136,6 +138,15 @@ class TransducerDecoder:
         stream = self.open(len(encoder_out), boost)
         stream._feed("encoder_out", encoder_out, lengths)
         return stream.finish()
+
+    def steps(self, encoder_out: Tensor, lengths: IntsLike | None = None) -> list[list[tuple[int, int]]]:
+        """The best path of each utterance, blanks included: each step's token, and the frames that it advances."""
+        checks.check_scores("encoder_out", encoder_out, (3,), "B×T×H")
+        if not len(encoder_out):
+            return []
+        stream = self.open(len(encoder_out))
+        stream._feed("encoder_out", encoder_out, lengths)
+        return stream._started[1].best_steps() if stream._started else [[] for _ in encoder_out]
 
     def open(self, batch_size: int = 1, boost: Boost | None = None) -> "TransducerStream":
         """Begin so many utterances, whose frames come in chunks. The weights must not change before they end."""
@@ -168,9 +179,9 @@ class TransducerDecoder:
             search: Search = kernels.load("transducer_search", device).FusedSearch(network, config, rows)
             return search
         module = kernels.on_host("transducer_search.cpu_network")
-        fingerprint, (known, packed) = module.fingerprint(network), self._packed
+        fingerprint, (known, packed) = module.fingerprint(network), _PACKED.get(self.joiner.linear, (None, None))
         if fingerprint != known:
-            self._packed = fingerprint, (packed := module.PackedNetwork(network))
+            _PACKED[self.joiner.linear] = fingerprint, (packed := module.PackedNetwork(network))
         return StepwiseSearch(packed.predict, packed.join, config, device)
 
     def _begin(self, frames: Tensor, boost: Boost | None) -> tuple[Search, HostBeams]:
@@ -269,11 +280,11 @@ class TransducerStream:
             beams.advance(search, chunk, counts, _kernels_device(chunk))
             self._frames, self._why_closed = self._frames + counts, ""
 
-    def _results(self, has_ended: bool, with_blanks: bool = False) -> list[list[TimedHypothesis]]:
+    def _results(self, has_ended: bool) -> list[list[TimedHypothesis]]:
         if self._started is not None:
-            return self._started[1].results(self.decoder.vocabulary, has_ended, with_blanks)
+            return self._started[1].results(self.decoder.vocabulary, has_ended)
         # Without a frame there are no networks to ask, and only the end of the sentence has a score.
         config = SearchConfig(2, 0, (), (), 1, 1, 1)
         beams = HostBeams(self.batch_size, config, 0, self.decoder._prepare_fusion(self._boost, self.batch_size, _CPU))
         beams.score_ends()
-        return beams.results(self.decoder.vocabulary, has_ended, with_blanks)
+        return beams.results(self.decoder.vocabulary, has_ended)
