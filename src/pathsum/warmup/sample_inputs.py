@@ -1,8 +1,10 @@
 """A call of each public function on random input of a given size, for `pathsum warmup`, benchmarks and tests."""
 
 import functools
+import string
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -22,6 +24,7 @@ from pathsum.losses.transducer.ranges import prune_ranges
 from pathsum.losses.transducer.simple import simple_rnnt_loss
 from pathsum.ops.logsumexp import logsumexp
 from pathsum.ops.topk import topk
+from pathsum.search import LinearJoiner, LSTMPredictor, TransducerDecoder
 from pathsum.search.beam import beam_search
 from pathsum.search.step import beam_step
 
@@ -207,6 +210,17 @@ def _beam_search(inputs: Inputs) -> Call:
     return call
 
 
+def _transducer_decoder(inputs: Inputs) -> Call:
+    """A TDT of 32 tokens, with a beam and a boosted word. A GPU's kernel is compiled for one model's sizes."""
+    like: dict[str, Any] = {"device": inputs.device, "dtype": inputs.dtype}
+    tokens, width = ["▁", *string.ascii_lowercase, *"12345"], 64
+    predictor = LSTMPredictor(torch.nn.Embedding(32, width, **like), torch.nn.LSTM(width, width, **like))
+    joiner = LinearJoiner(torch.nn.Linear(width, 32 + len(DURATIONS), **like))
+    decoder = TransducerDecoder(predictor, joiner, blank=-1, durations=DURATIONS, tokens=tokens, beam_size=BEAMS)
+    frames = inputs.scores(min(inputs.frames, 20), width)
+    return lambda: [torch.tensor([best.score for best, *_ in decoder.decode(frames, boost=["a"])])]
+
+
 def _decoding(inputs: Inputs, lattice_beam: float | None = None) -> tuple[wfst.Decoder, Tensor]:
     """A graph with a state for each label, and an arc between any two."""
     states = min(inputs.labels + 1, MAX_STATES)
@@ -265,6 +279,7 @@ SAMPLE_CALLS: dict[str, Callable[[Inputs], Call]] = {
     "topk": _topk,
     "beam_step": _beam_step,
     "beam_search": _beam_search,
+    "search.TransducerDecoder": _transducer_decoder,
     "wfst.Decoder": _decoder,
     "wfst.Stream": _stream,
     "wfst.Lattice": _lattice,
