@@ -10,7 +10,7 @@ import torch
 from torch.testing import assert_close
 
 import pathsum
-from pathsum.search import TransducerDecoder, huggingface
+from pathsum.search import TransducerStream, huggingface
 from tests.trainable import TRANSDUCERS, batch_for, tiny_model, transformers
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -34,8 +34,8 @@ def parakeet(request):
 
 def both(model, **options):
     """transformers' result, the patched model's, and whether that one ran our search."""
-    expected, steps = model.generate(**options), TransducerDecoder.steps
-    with mock.patch.object(TransducerDecoder, "steps", autospec=True, side_effect=steps) as spy:
+    expected, steps = model.generate(**options), TransducerStream.steps
+    with mock.patch.object(TransducerStream, "steps", autospec=True, side_effect=steps) as spy:
         return expected, pathsum.patch(copy.deepcopy(model)).generate(**options), spy.called
 
 
@@ -104,6 +104,6 @@ def test_the_real_parakeet_gives_the_known_tokens_also_through_the_pipeline(shar
             encoded = model.get_audio_features(**features)
         ((best,),) = decoder.decode(encoded.pooler_output, encoded.attention_mask.sum(-1))
         assert {field: getattr(best, field) for field in known[name]} == known[name]
-    with mock.patch.object(TransducerDecoder, "steps", autospec=True, side_effect=TransducerDecoder.steps) as spy:
+    with mock.patch.object(TransducerStream, "steps", autospec=True, side_effect=TransducerStream.steps) as spy:
         assert pipeline(samples)["text"] == known[name]["text"]
     assert spy.called

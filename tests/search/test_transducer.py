@@ -269,7 +269,8 @@ def test_bad_calls_are_named_and_leave_a_stream_whole():
     stream = decoder.open(2)
     with pytest.raises(ValueError, match="the frames have 3 features, but the joiner takes 16"):
         stream.advance(frames[..., :3])
-    stream.advance(frames[:, :2])
+    with torch.inference_mode():
+        stream.advance(frames[:, :2])
     for call, message in [
         ((frames[0],), "chunk must be B×T×H"),
         ((frames[:1],), "chunk has 1 utterances, but the stream has 2"),

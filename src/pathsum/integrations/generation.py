@@ -77,9 +77,10 @@ def transducer_sample(base: Any, decoder_for: Callable[..., TransducerDecoder]) 
         if synced_gpus or streamer is not None or not _is_plain_greedy(*call):
             return base._sample(*call, synced_gpus, streamer, **model_kwargs)
         decoder = decoder_for(self, start_token=int(input_ids[0, 0]))
-        steps = decoder.steps(model_kwargs["encoder_outputs"].pooler_output, model_kwargs["encoder_valid_lengths"])
+        stream = decoder.open(len(input_ids))
+        stream.feed(model_kwargs["encoder_outputs"].pooler_output, model_kwargs["encoder_valid_lengths"])
         pad = generation_config._pad_token_tensor
-        generated = _as_generated(steps, stopping_criteria, decoder.blank if pad is None else int(pad))
+        generated = _as_generated(stream.steps(), stopping_criteria, decoder.blank if pad is None else int(pad))
         tokens, durations = generated.to(input_ids.device).unbind(2)
         self._step_durations = list(durations.unbind(1))
         return torch.cat([input_ids, tokens], 1)

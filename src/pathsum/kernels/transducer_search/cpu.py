@@ -20,7 +20,6 @@ from pathsum.kernels.transducer_search.layout import (
     END,
     ENTRIES,
     ENTRY,
-    FINAL,
     FRAME,
     FRAMES,
     FUSION_STATE,
@@ -243,13 +242,6 @@ def _round_kernel(
         utterance[ROUNDS] = utterance[ROUNDS] + 1 if _earliest(beam, scores, now + 1) == now else 0
 
 
-@kernel
-def _ends_kernel(hypotheses: Array, as_floats: Array, tables: fusion.Tables) -> None:
-    for row in range(len(hypotheses)):
-        state = hypotheses[row, FUSION_STATE:]
-        as_floats[row, FINAL] = fusion.finish(tables, state[0], state[1], state[2])
-
-
 def select(beams: Beams, logits: Tensor, rows: Array, config: SearchConfig) -> None:
     """Take each utterance through a round. `logits` are float32, with contiguous columns, for those `rows`."""
     utterances, hypotheses = tables_in(beams.memory.numpy(), beams.batch)
@@ -261,10 +253,3 @@ def select(beams: Beams, logits: Tensor, rows: Array, config: SearchConfig) -> N
         fusion.open_tables(beams.fusion) if beams.fusion else _NO_FUSION, beams.first_entry, config.vocabulary,
         len(config.durations), config.blank, config.blanks, config.labels, config.max_symbols,
     )  # fmt: skip
-
-
-def score_ends(beams: Beams, config: SearchConfig) -> None:
-    """Write each hypothesis's FINAL."""
-    if beams.fusion:
-        hypotheses = tables_in(beams.memory.numpy(), beams.batch)[1].reshape(-1, HYPOTHESIS_FIELDS)
-        _ends_kernel(hypotheses, hypotheses.view(np.float64), fusion.open_tables(beams.fusion))

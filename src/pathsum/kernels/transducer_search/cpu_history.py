@@ -1,9 +1,11 @@
-"""Following hypotheses back through the history, which is on the host whatever the device."""
+"""From hypotheses to results, which is done on the host whatever the device."""
 
 import numpy as np
 
 from pathsum.kernels.common.cpu.launch import Array, kernel
-from pathsum.kernels.transducer_search.layout import ENTRY_FIELDS, PREVIOUS, TOKEN
+from pathsum.kernels.fusion import cpu as fusion
+from pathsum.kernels.fusion.layout import FusionTables
+from pathsum.kernels.transducer_search.layout import ENTRY_FIELDS, FUSION_STATE, PREVIOUS, TOKEN
 
 
 @kernel
@@ -25,3 +27,17 @@ def trace(history: Array, utterances: Array, last_entries: Array, blank: int, bl
                     paths[place, field - TOKEN] = entries[entry, field]
             entry = entries[entry, PREVIOUS]
     return paths, offsets
+
+
+@kernel
+def _ends_kernel(hypotheses: Array, tables: fusion.Tables, scores: Array) -> None:
+    for b in range(len(scores)):
+        for k in range(scores.shape[1]):
+            state = hypotheses[b, k, FUSION_STATE:]
+            scores[b, k] = fusion.finish(tables, state[0], state[1], state[2])
+
+
+def end_scores(hypotheses: Array, tables: FusionTables) -> Array:
+    """What shallow fusion adds to each where its utterance ends."""
+    _ends_kernel(hypotheses, fusion.open_tables(tables), scores := np.empty(hypotheses.shape[:2]))
+    return scores

@@ -10,20 +10,19 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from pathsum.kernels.common.gpu.launch import Kernel, ceil_div, power_of_two
-from pathsum.kernels.fusion import gpu as fusion
 from pathsum.kernels.transducer_search import gpu_layout as at
 from pathsum.kernels.transducer_search.gpu_layout import Sizes, as_constants, sizes_of, window
 from pathsum.kernels.transducer_search.gpu_network import Shapes, hidden_tile, logits_tile, lstm_tile, stateless_tile
-from pathsum.kernels.transducer_search.gpu_nodes import as_bits, rank_row
+from pathsum.kernels.transducer_search.gpu_nodes import rank_row
 from pathsum.kernels.transducer_search.gpu_rounds import take_rounds
 from pathsum.kernels.transducer_search.layout import Beams, Network, SearchConfig, arcs_of
 
-__all__ = ["FusedSearch", "rows_to_join", "score_ends", "select", "window"]
+__all__ = ["FusedSearch", "rows_to_join", "select", "window"]
 
 TAKEN, DONE, LAST_STEP, COUNTERS = map(tl.constexpr, (0, 32, 64, 96))
 """Each counter has its own lines of the cache."""
 ALL_DONE = tl.constexpr(1 << 48)
-WARPS, MAX_STAGES, END_BLOCK = 8, 6, 32
+WARPS, MAX_STAGES = 8, 6
 
 
 @Kernel
@@ -107,24 +106,6 @@ def select_kernel(
     take_rounds(b, memory, hypotheses, nodes, arcs, history, capacity, first_entry, max_symbols, SIZES)
 
 
-@Kernel
-def ends_kernel(
-    memory: tl.tensor, lm: tl.tensor, segments: tl.tensor, words: tl.tensor, phrases: tl.tensor,
-    batch: tl.int32, rows: tl.int32, MODE: tl.constexpr, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
-    """A thread owns a hypothesis."""
-    row = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    hypothesis = memory + batch * at.UTTERANCE_FIELDS + tl.minimum(row, rows - 1) * at.HYPOTHESIS_FIELDS
-    state, tables = hypothesis + at.FUSION_STATE, fusion.open_tables(lm, segments, words, phrases)
-    context, word, phrase = (
-        tl.load(state).to(tl.int32),
-        tl.load(state + 1).to(tl.int32),
-        tl.load(state + 2).to(tl.int32),
-    )
-    score = fusion.finish(tables, context, word, phrase, row < rows, MODE)
-    tl.store(hypothesis + at.FINAL, as_bits(score.to(tl.float64)), row < rows)
-
-
 @functools.lru_cache(64)
 def _plan(config: SearchConfig, mode: int, device: torch.device) -> tuple[Sizes, Tensor]:
     return sizes_of(config, mode), torch.tensor(arcs_of(config), dtype=torch.int32, device=device)
@@ -148,13 +129,6 @@ def select(beams: Beams, logits: Tensor, rows: NDArray[np.int64], config: Search
     """Take each utterance through a round or more. `logits` are float32, with contiguous columns, for all the nodes."""
     pointers, scalars, sizes = _arguments(beams, config)
     select_kernel(beams.batch, WARPS, *pointers, logits, *scalars, logits.stride(0), as_constants(sizes))
-
-
-def score_ends(beams: Beams, config: SearchConfig) -> None:
-    """Write each hypothesis's FINAL."""
-    if tables := beams.fusion:
-        rows = beams.batch * config.beam_size
-        ends_kernel(ceil_div(rows, END_BLOCK), 1, beams.memory, *tables[:4], beams.batch, rows, tables.mode, END_BLOCK)
 
 
 @functools.cache

@@ -14,12 +14,12 @@ from torch import Tensor
 from pathsum.kernels.fusion.layout import FusionTables
 from pathsum.kernels.transducer.layout import steps_of
 
-SCORE, HASH, FRAME, ENTRY, PARENT, LABEL, JOINED, FINAL, FUSION_STATE = range(9)
+SCORE, HASH, FRAME, ENTRY, PARENT, LABEL, JOINED, FUSION_STATE = range(8)
 HYPOTHESIS_FIELDS = FUSION_STATE + 3
 """A hypothesis, as int64: the bits of its float64 score, which is −inf in an empty row; the hash of its tokens; the
 frame that it has reached; and its last entry in the history, or −1. Its predictor's state is that of the row PARENT,
-followed by LABEL unless that is −1. On a GPU, JOINED is the first frame for which that row has logits. Then come the
-bits of what shallow fusion would add at the end, and its state there."""
+followed by LABEL unless that is −1. On a GPU, JOINED is the first frame for which that row has logits. Last comes its
+state in shallow fusion."""
 
 FIRST, END, ROUNDS, ENTRIES = range(UTTERANCE_FIELDS := 4)
 """An utterance, as int64: where its chunk begins and ends; the rounds so far at its earliest frame; and the entries

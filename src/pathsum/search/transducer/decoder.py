@@ -1,7 +1,8 @@
-"""`TransducerDecoder` and its streams."""
+"""`TransducerDecoder`: its options, and the choice of a way to run its networks."""
 
+import functools
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Sequence, Sized
 from typing import Any
 
 import numpy as np
@@ -13,13 +14,14 @@ from pathsum._core import checks
 from pathsum._core.checks import IntsLike
 from pathsum._core.durations import as_big_blanks, as_tdt_durations
 from pathsum.kernels.transducer_search.layout import Network, SearchConfig
-from pathsum.search.fusion import LanguageModel, Prepared, ShallowFusion
+from pathsum.search.fusion import LanguageModel, ShallowFusion
 from pathsum.search.hypotheses import TimedHypothesis
-from pathsum.search.phrases import Boost, phrase_lists
+from pathsum.search.phrases import Boost
 from pathsum.search.transducer import networks
-from pathsum.search.transducer.beams import HostBeams, Search
+from pathsum.search.transducer.beams import HostBeams, Search, kernels_device
 from pathsum.search.transducer.networks import Joiner, LinearJoiner, Predictor, StatelessPredictor
 from pathsum.search.transducer.stepwise import StepwiseSearch, call_predictor
+from pathsum.search.transducer.stream import TransducerStream
 from pathsum.text.vocabulary import Vocabulary
 
 MAX_BEAM_SIZE = 128
@@ -28,8 +30,6 @@ LABELS = 8
 MAX_SYMBOLS = 100
 MAX_ROWS = 1 << 16
 """Utterances times the beam's size."""
-MAX_FRAMES = 2**31 - 2**8
-_CPU = torch.device("cpu")
 _PACKED = weakref.WeakKeyDictionary[torch.nn.Module, tuple[object, Any]]()
 """By a joiner's layer: the CPU's copy of the network that it was last part of, and that network's fingerprint."""
 
@@ -85,7 +85,8 @@ class TransducerDecoder:
         for name, given in (("predictor", predictor), ("joiner", joiner)):
             if not callable(given):
                 raise TypeError(f"{name} must be a module or a function, not {type(given).__name__}")
-        if _is_our_loss(loss := joiner):
+        loss: Any = joiner
+        if _is_our_loss(loss):
             blank = loss.blank if blank is None else blank
             durations = loss.durations if durations is None else durations
             big_blank_durations = loss.big_blank_durations if big_blank_durations is None else big_blank_durations
@@ -93,7 +94,7 @@ class TransducerDecoder:
         if blank is None:
             raise TypeError("blank must be given, unless the joiner is a JointRNNTLoss")
         self.predictor = StatelessPredictor(predictor) if isinstance(predictor, torch.nn.Embedding) else predictor
-        self.joiner = getattr(joiner, "logits", joiner)
+        self.joiner: Any = getattr(joiner, "logits", joiner)
         self.blank = checks.as_int("blank", blank)
         self.durations = () if durations is None else as_tdt_durations(durations)
         self.big_blank_durations = () if big_blank_durations is None else as_big_blanks(big_blank_durations)
@@ -109,7 +110,7 @@ class TransducerDecoder:
             "unknown_penalty": checks.as_float("unknown_penalty", unknown_penalty),
             "boost_weight": checks.as_float("boost_weight", boost_weight),
         }
-        self._fusion = None if lm is None else ShallowFusion(self._vocabulary_for("lm"), lm, **self._weights)
+        self._fusion = None if lm is None else self._new_fusion("lm", lm)
 
     def _as_vocabulary(self, tokens: Sequence[str] | Vocabulary) -> Vocabulary:
         """Blanks that follow the last label need no names."""
@@ -118,10 +119,10 @@ class TransducerDecoder:
             tokens = [*tokens, *[""] * (blank - len(tokens))]
         return Vocabulary.from_tokens(tokens, blank)
 
-    def _vocabulary_for(self, name: str) -> Vocabulary:
+    def _new_fusion(self, name: str, lm: LanguageModel | None) -> ShallowFusion:
         if self.vocabulary is None:
             raise ValueError(f"{name} needs the decoder's `tokens`")
-        return self.vocabulary
+        return ShallowFusion(self.vocabulary, lm, None, **self._weights)
 
     @property
     def is_fused(self) -> bool:
@@ -136,30 +137,16 @@ class TransducerDecoder:
         if not len(encoder_out):
             return []
         stream = self.open(len(encoder_out), boost)
-        stream._feed("encoder_out", encoder_out, lengths)
+        stream.feed(encoder_out, lengths)
         return stream.finish()
 
-    def steps(self, encoder_out: Tensor, lengths: IntsLike | None = None) -> list[list[tuple[int, int]]]:
-        """The best path of each utterance, blanks included: each step's token, and the frames that it advances."""
-        checks.check_scores("encoder_out", encoder_out, (3,), "B×T×H")
-        if not len(encoder_out):
-            return []
-        stream = self.open(len(encoder_out))
-        stream._feed("encoder_out", encoder_out, lengths)
-        return stream._started[1].best_steps() if stream._started else [[] for _ in encoder_out]
-
-    def open(self, batch_size: int = 1, boost: Boost | None = None) -> "TransducerStream":
+    def open(self, batch_size: int = 1, boost: Boost | None = None) -> TransducerStream:
         """Begin so many utterances, whose frames come in chunks. The weights must not change before they end."""
         batch_size = checks.int_in_range("batch_size", batch_size, 1, MAX_ROWS // self.beam_size)
-        return TransducerStream(self, batch_size, boost)
-
-    def _prepare_fusion(self, boost: Boost | None, batch: int, device: torch.device) -> Prepared | None:
-        if self._fusion is None:
-            if boost is None or not phrase_lists(boost, batch)[0]:
-                return None
-            self._fusion = ShallowFusion(self._vocabulary_for("boost"), **self._weights)
-        prepared = self._fusion.prepare(boost, batch, device)
-        return prepared if prepared.tables.mode else None
+        if self._fusion is None and boost is not None and (not isinstance(boost, Sized) or len(boost)):
+            self._fusion = self._new_fusion("boost", None)
+        beams = HostBeams(batch_size, self.beam_size, self.vocabulary, self._fusion, boost)
+        return TransducerStream(beams, functools.partial(self._begin, beams))
 
     def _config(self, columns: int, has_fusion: bool) -> SearchConfig:
         vocabulary, blanks = columns - len(self.durations), 1 + len(self.big_blank_durations)
@@ -184,12 +171,11 @@ class TransducerDecoder:
             _PACKED[self.joiner.linear] = fingerprint, (packed := module.PackedNetwork(network))
         return StepwiseSearch(packed.predict, packed.join, config, device)
 
-    def _begin(self, frames: Tensor, boost: Boost | None) -> tuple[Search, HostBeams]:
+    def _begin(self, beams: HostBeams, frames: Tensor) -> Search:
         """`frames` is the first chunk that has any."""
-        fusion = self._prepare_fusion(boost, len(frames), _kernels_device(frames))
         if self.is_fused and (frames.is_cuda or frames.is_cpu):
             network = networks.network_of(self.predictor, self.joiner)
-            config = self._config(len(network.output.weight), bool(fusion))
+            config = self._config(len(network.output.weight), bool(beams.tables))
             _check_network(network, config, self._start(config.blank), frames)
             search = self._fused_search(network, config, len(frames) * self.beam_size)
         else:
@@ -197,31 +183,18 @@ class TransducerDecoder:
             token = torch.tensor([self._start(max(self.blank, 0))], device=frames.device)
             logits = self.joiner(frames[:1, 0], call_predictor(self.predictor, token, None)[0])
             checks.check_scores("the joiner's result", logits, (2,), "N×V")
-            config = self._config(logits.shape[1], bool(fusion))
+            config = self._config(logits.shape[1], bool(beams.tables))
             search = StepwiseSearch(self.predictor, self.joiner, config, frames.device)
         if (known := self.vocabulary) and (len(known.names) < config.vocabulary or known.blank != config.blank):
             raise ValueError(
                 f"tokens has {len(known.names)} names with the blank at {known.blank}, "
                 f"but the joiner has {config.vocabulary} tokens with the blank at {config.blank}"
             )
-        return search, HostBeams(len(frames), config, self._start(config.blank), fusion)
+        beams.begin(config, self._start(config.blank), kernels_device(frames))
+        return search
 
     def _start(self, blank: int) -> int:
         return blank if self.start_token is None else self.start_token
-
-
-def _kernels_device(frames: Tensor) -> torch.device:
-    return frames.device if frames.is_cuda else _CPU
-
-
-def _rereadable(boost: Any) -> Any:
-    """The phrases as they are now. An iterator would give them only once."""
-    if isinstance(boost, Mapping):
-        return dict(boost)
-    if isinstance(boost, str | bytes) or not isinstance(boost, Iterable):
-        return boost
-    entries = tuple(boost)
-    return entries if entries and isinstance(entries[0], str) else tuple(map(_rereadable, entries))
 
 
 def _check_network(network: Network, config: SearchConfig, start: int, frames: Tensor) -> None:
@@ -233,58 +206,3 @@ def _check_network(network: Network, config: SearchConfig, start: int, frames: T
         raise ValueError(f"the frames have {frames.shape[2]} features, but the joiner takes {width}")
     if frames.device != network.embedding.device:
         raise ValueError(f"the frames are on {frames.device}, but the joiner is on {network.embedding.device}")
-
-
-class TransducerStream:
-    """Utterances whose frames come in chunks. It ends with what `decode` gives for all the frames at once."""
-
-    def __init__(self, decoder: TransducerDecoder, batch_size: int, boost: Boost | None) -> None:
-        self.decoder, self.batch_size, self._boost = decoder, batch_size, _rereadable(boost)
-        self._started: tuple[Search, HostBeams] | None = None
-        self._kind: tuple[int, torch.device] | None = None
-        self._frames = np.zeros(batch_size, np.int64)
-        self._why_closed = ""
-
-    def advance(self, chunk: Tensor, lengths: IntsLike | None = None) -> list[list[TimedHypothesis]]:
-        """Search B×T×H more frames, or `lengths` of them, and return the hypotheses so far."""
-        self._feed("chunk", chunk, lengths)
-        return self._results(has_ended=False)
-
-    def finish(self) -> list[list[TimedHypothesis]]:
-        """End the utterances, and return their hypotheses, best first."""
-        self._check_open()
-        self._why_closed = "has finished"
-        return self._results(has_ended=True)
-
-    def _check_open(self) -> None:
-        if self._why_closed:
-            raise RuntimeError(f"the stream {self._why_closed}: open a new one")
-
-    @torch.no_grad()
-    def _feed(self, name: str, chunk: Tensor, lengths: IntsLike | None) -> None:
-        self._check_open()
-        checks.check_scores(name, chunk, (3,), "B×T×H")
-        batch, frames, width = chunk.shape
-        if batch != self.batch_size:
-            raise ValueError(f"{name} has {batch} utterances, but the stream has {self.batch_size}")
-        if self._kind not in (None, (width, chunk.device)):
-            raise ValueError(f"{name} has {width} features on {chunk.device}, unlike the chunks before it")
-        counts = (
-            np.full(batch, frames) if lengths is None else checks.lengths_on_host("lengths", lengths, batch, frames)
-        )
-        if (self._frames + counts).max() > MAX_FRAMES:
-            raise ValueError(f"an utterance may have at most {MAX_FRAMES:,} frames")
-        if counts.any():
-            search, beams = self._started = self._started or self.decoder._begin(chunk, self._boost)
-            self._kind, self._why_closed = (width, chunk.device), "was interrupted by an error"
-            beams.advance(search, chunk, counts, _kernels_device(chunk))
-            self._frames, self._why_closed = self._frames + counts, ""
-
-    def _results(self, has_ended: bool) -> list[list[TimedHypothesis]]:
-        if self._started is not None:
-            return self._started[1].results(self.decoder.vocabulary, has_ended)
-        # Without a frame there are no networks to ask, and only the end of the sentence has a score.
-        config = SearchConfig(2, 0, (), (), 1, 1, 1)
-        beams = HostBeams(self.batch_size, config, 0, self.decoder._prepare_fusion(self._boost, self.batch_size, _CPU))
-        beams.score_ends()
-        return beams.results(self.decoder.vocabulary, has_ended)

@@ -131,7 +131,7 @@ def _dense(convolution: nn.Conv1d) -> Tensor:
     """Its weight as a matrix on the context's embeddings, oldest first, with zeros between the groups."""
     weight, groups = convolution.weight, convolution.groups
     same_group = torch.eye(groups, dtype=weight.dtype, device=weight.device)[:, None, None, :, None]
-    return (weight.unflatten(0, (groups, -1)).mT[..., None, :] * same_group).reshape(len(weight), -1)
+    return (weight.reshape(groups, -1, *weight.shape[1:]).mT[..., None, :] * same_group).reshape(len(weight), -1)
 
 
 def network_of(predictor: Any, joiner: Any) -> Network:
@@ -156,9 +156,9 @@ def network_of(predictor: Any, joiner: Any) -> Network:
     if isinstance(predictor, LSTMPredictor):
         for weight_ih, weight_hh, *biases in predictor.lstm.all_weights:
             bias_ih, bias_hh = biases or (None, None)
-            layers.append(linear(weight_ih, bias_ih, size, "lstm"))  # type: ignore[arg-type]
+            layers.append(linear(weight_ih, bias_ih, size, "lstm"))
             size = predictor.lstm.hidden_size
-            layers.append(linear(weight_hh, bias_hh, size, "lstm"))  # type: ignore[arg-type]
+            layers.append(linear(weight_hh, bias_hh, size, "lstm"))
     elif (convolution := predictor.convolution) is not None:
         context, rectifies = convolution.kernel_size[0], True
         layers, size = (
