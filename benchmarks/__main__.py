@@ -28,6 +28,7 @@ JOBS = [
     "beam",
     "generate",
     "transducer_search",
+    "ngram",
     "wfst",
     "streaming",
     "sweep",

@@ -44,6 +44,10 @@ def ctc_segmentation():
     return _optional("ctc_segmentation", "ctc-segmentation", "install ctc-segmentation")
 
 
+def kenlm():
+    return _optional("kenlm", "KenLM", "install kenlm, and put its lmplz and build_binary on the PATH")
+
+
 def riva_decoder():
     return _optional("riva.asrlib.decoder.python_decoder", "Riva", "install riva-asrlib-decoder")
 

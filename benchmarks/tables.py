@@ -53,6 +53,7 @@ def _cells(run, row, name):
     return cells | {
         "frames/s": "frames" in row and _digits(row["frames"] / result["wall_seconds"]),
         "G arcs/s": "arcs" in row and _digits(row["arcs"] / result["wall_seconds"] / 1e9),
+        "million lookups/s": "lookups" in row and _digits(row["lookups"] / result["wall_seconds"] / 1e6),
         "99th percentile": result.get("p99_seconds") and _time(result["p99_seconds"]),
         "floor": row["floor_seconds"] and _time(row["floor_seconds"]) if result is ours else None,
         "peak MB": None if result["peak_bytes"] is None else _digits(result["peak_bytes"] / 1e6),

@@ -57,6 +57,27 @@ def ctc_fst(lexicon, tokens):
     return Fst(arcs, ends)
 
 
+BIGRAMS = """\\data\\
+ngram 1=7
+ngram 2=3
+
+\\1-grams:
+-99\t<s>\t-0.5
+-1.0\t</s>
+-2.0\t<unk>
+-0.5\ta\t-0.25
+-0.75\tan\t-0.125
+-1.5\tall
+-1.25\tcafé\t-0.1
+
+\\2-grams:
+-0.1\t<s> a
+-0.2\ta an
+-0.3\tan </s>
+
+\\end\\
+"""
+
 SAVED_AS = {
     "marked": lambda text: text.encode("utf-8-sig"),
     "wide": lambda text: text.encode("utf-16"),

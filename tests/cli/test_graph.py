@@ -13,32 +13,12 @@ from pathsum.wfst import Decoder, Graph
 from pathsum.wfst.builder import lexicon as lexicons
 from pathsum.wfst.builder import topology
 from pathsum.wfst.fst import Fst, pack_arcs
-from tests.graphs import SAVED_AS, SPELLING, frames
+from tests.graphs import BIGRAMS, SAVED_AS, SPELLING, frames
 from tests.reference import wfst as reference
 
 pytest.importorskip("kaldifst", reason="needs the graph extra")
 
 LETTERS = ["<pad>", "|", *"ABCDEFGHIJKLMNOPQRSTUVWXYZ"]
-BIGRAMS = """\\data\\
-ngram 1=7
-ngram 2=3
-
-\\1-grams:
--99\t<s>\t-0.5
--1.0\t</s>
--2.0\t<unk>
--0.5\ta\t-0.25
--0.75\tan\t-0.125
--1.5\tall
--1.25\tcafé\t-0.1
-
-\\2-grams:
--0.1\t<s> a
--0.2\ta an
--0.3\tan </s>
-
-\\end\\
-"""
 
 
 def unigrams(words):
@@ -250,6 +230,19 @@ def test_the_shared_model_beats_greedy_decoding(shared, tmp_path):
         (found,) = decoder.decode(torch.tensor(clips[name])[None])
         errors += wer.word_errors(words, wer.plain_words(found.text))
     assert errors < 56
+
+
+def test_an_ngram_counts_although_its_context_is_not_listed(build):
+    trigram = BIGRAMS.replace("2=3", "2=3\nngram 3=1").replace("\\end", "\\3-grams:\n-0.01\tall a an\n\\end")
+    cost = best(build(lm=trigram), "A L _ L | A | A N").cost
+    assert cost == pytest.approx((0.5 + 1.5 + 0.5 + 0.01 + 0.3) * math.log(10), abs=2e-3)
+
+
+def test_our_own_model_file_builds_the_same_graph(build):
+    build()
+    assert main(["lm", "convert", "lm", "-o", "lm.ngram"]) == 0
+    assert main(["graph", "build", "--lm", "lm.ngram", "--tokens", "tokens", "-o", "again"]) == 0
+    assert Path("again").read_bytes() == Path("out").read_bytes()
 
 
 def test_sentence_boundaries_may_be_in_upper_case(build):

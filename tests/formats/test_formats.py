@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import math
 import os
 import shutil
 import wave
@@ -13,6 +14,7 @@ import torch
 
 import pathsum
 from pathsum.cli import main
+from pathsum.search import NgramLM
 from pathsum.wfst import Decoder, Graph
 from tests.graphs import frames
 
@@ -67,6 +69,15 @@ def test_a_graph(sample):
     assert ([graph.words[word] for word in found.words], graph.acoustic_scale) == (["ab", "<unk>"], 2)
     graph.save("again")
     check("again", "graph-1-with-scale.graph")
+
+
+def test_an_ngram_model():
+    lm = NgramLM(SAMPLES / "lm-1.ngram")
+    assert lm.word_scores("a tö a") == pytest.approx([math.log(10) * x for x in (-0.25, -0.125, -1.25, -1.25)])
+    lm.save("again.arpa")
+    check("again.arpa", "lm.arpa")
+    NgramLM(SAMPLES / "lm.arpa").save("again")
+    check("again", "lm-1.ngram")
 
 
 def test_an_alignment(speech, alignment):

@@ -1,5 +1,6 @@
 """Back-off n-gram models by their definition, in float64: {words: (log10 probability, log10 back-off)}."""
 
+import collections
 import math
 
 
@@ -45,3 +46,45 @@ def random_model(chance, order, num_words=6, per_order=40):
         ngram: (round(-3 * chance.random(), 5), round(chance.uniform(-1, 0.3), 5) * chance.randrange(2))
         for ngram in ngrams
     }
+
+
+def _discounts(counts):
+    n = collections.Counter(counts)
+    if n[1] and n[2] and n[3]:
+        found = [k - (k + 1) * n[1] / (n[1] + 2 * n[2]) * n[k + 1] / n[k] for k in (1, 2, 3)]
+        if min(found) > 1e-6:
+            return [0, *found]
+    return [0, 0.5, 1, 1.5]
+
+
+def kneser_ney(lines, thresholds):
+    """What `lmplz --discount_fallback --prune THRESHOLDS` estimates. There is a threshold for each order."""
+    order, sentences = len(thresholds), [("<s>", *line.split(), "</s>") for line in lines]
+    counts = collections.Counter(
+        s[i : i + n] for s in sentences for n in range(1, order + 1) for i in range(len(s) - n + 1)
+    )
+    counts["<s>",], counts["<unk>",] = 0, counts["<unk>",]
+    extensions = collections.Counter(ngram[1:] for ngram in counts)
+    adjusted = {g: count if len(g) == order or g[0] == "<s>" else extensions[g] for g, count in counts.items()}
+    specials = "<unk>", "<s>", "</s>"
+    kept = {g for g, count in counts.items() if count > thresholds[len(g) - 1] or g in zip(specials)}
+
+    # For the discounts, lmplz takes the plain counts of the suffixes of the n-gram that it meets last.
+    ids = {word: i for i, word in enumerate(dict.fromkeys([*specials, *(w for s in sentences for w in s)]))}
+    last = max(counts, key=lambda ngram: [ids[word] for word in reversed(ngram)])
+    tallied = adjusted | {last[i:]: counts[last[i:]] for i in range(len(last))}
+
+    probs, backoffs = {(): 1 / (sum(len(g) == 1 for g in kept) - 1)}, {}
+    for n in range(1, order + 1):
+        ngrams = [ngram for ngram in counts if len(ngram) == n]
+        discounts = _discounts(tallied[ngram] for ngram in ngrams)
+        retained = {g: (adjusted[g] - discounts[min(adjusted[g], 3)]) * (g in kept) for g in ngrams}
+        totals, freed = collections.Counter(), collections.Counter()
+        for g in ngrams:
+            totals[g[:-1]] += adjusted[g]
+            freed[g[:-1]] += adjusted[g] - retained[g]
+        for g in ngrams:
+            backoffs[g[:-1]] = freed[g[:-1]] / totals[g[:-1]]
+            probs[g] = retained[g] / totals[g[:-1]] + backoffs[g[:-1]] * probs[g[1:]]
+    probs["<s>",] = 1
+    return {g: (math.log10(probs[g]), math.log10(backoffs.get(g, 1))) for g in kept}

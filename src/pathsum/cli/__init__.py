@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import pathsum
 from pathsum._core import errors, reading
-from pathsum.cli import align, align_corpus, common, cut, graph, info, transcribe, warmup
+from pathsum.cli import align, align_corpus, common, cut, graph, info, lm, transcribe, warmup
 
 
 def _never_fail_to_print() -> None:
@@ -23,7 +23,7 @@ def main(words: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser("pathsum", description=pathsum.__doc__, allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"pathsum {pathsum.__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for command in (align, cut, align_corpus, transcribe, graph, warmup, info):
+    for command in (align, cut, align_corpus, transcribe, lm, graph, warmup, info):
         name = command.__name__.rpartition(".")[2].replace("_", "-")
         command.add_arguments(common.add_command(commands, name, command.__doc__, run=command.run))
     options, status = parser.parse_args(words), 0

@@ -19,7 +19,7 @@ _WORDS_SHOWN = 20
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     build = common.add_command(commands, "build", _build.__doc__, action=_build)
-    build.add_argument("--lm", metavar="LM.arpa", type=Path, required=True, help="an ARPA file, plain, .gz or .xz")
+    build.add_argument("--lm", metavar="LM", type=Path, required=True, help="an ARPA file, or one from `pathsum lm`")
     build.add_argument(
         "--lexicon", metavar="FILE", type=Path, help="lines of a word and its tokens (default: spell them)"
     )
@@ -38,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="the cost of an out-of-vocabulary word, beside its spelling's; inf forbids them (default: %(default)s)",
     )
     build.add_argument(
-        "--add-word", metavar="WORD", action="append", default=[], help="a word that the ARPA file lacks"
+        "--add-word", metavar="WORD", action="append", default=[], help="a word that the language model lacks"
     )
     build.add_argument("--left-out", metavar="FILE", type=Path, help="list here all the words that have no spelling")
     build.add_argument("-o", "--output", metavar="GRAPH", type=Path, required=True, help="the file to write")
@@ -93,7 +93,7 @@ def _vocabulary(options: argparse.Namespace) -> tuple["Vocabulary", Callable[[st
 
 
 def _build(options: argparse.Namespace) -> None:
-    """Build a CTC model's graph from an ARPA language model."""
+    """Build a CTC model's graph from an n-gram language model."""
     _check_build(options)
     from pathsum.wfst.builder import lexicon, tlg
 

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,10 +12,11 @@ from pathsum import kernels
 from pathsum._core import errors, reading
 from pathsum.kernels.ngram.layout import MAX_NGRAMS, MAX_ORDER
 
-LOG_ZERO = -99.0
-"""How the format writes the log10 of 0. Anything lower is read as this."""
+LOWEST = -100 * math.log(10)
+"""Stands for the logarithm of 0, and of anything as small. Files write a log10 of −99 or −inf."""
+BATCH = 1 << 14
 _MAX_LOG = 1e4
-_BATCH = 1 << 14
+_NUMBER_BYTES = 20
 
 
 class Ngrams(NamedTuple):
@@ -24,6 +25,31 @@ class Ngrams(NamedTuple):
     words: NDArray[np.int32]
     log_probs: NDArray[np.float32]
     backoffs: NDArray[np.float32]
+
+
+class Listing(NamedTuple):
+    """A whole model, to be gone through once."""
+
+    spellings: bytes
+    """The words in UTF-8, each ended by a newline."""
+    counts: list[int]
+    batches: Iterator[Ngrams]
+    """In rising order, with the 1-grams in the order of the words."""
+
+
+def write(file: IO[bytes], listing: Listing) -> None:
+    spellings = np.frombuffer(listing.spellings, np.uint8)
+    offsets = np.append(0, 1 + np.flatnonzero(spellings == ord("\n")))
+    sizes, batches = np.diff(offsets), listing.batches
+    file.write(b"\\data\\\n" + b"".join(b"ngram %d=%d\n" % pair for pair in enumerate(listing.counts, 1)))
+    for order, count in enumerate(listing.counts, 1):
+        file.write(b"\n\\%d-grams:\n" % order)
+        while count:
+            batch = next(batches)
+            text = np.empty(sizes[batch.words].sum() + 2 * _NUMBER_BYTES * len(batch.words), np.uint8)
+            file.write(text[: kernels.on_host("ngram.cpu_arpa").format_kernel(spellings, offsets, *batch, text)].data)
+            count -= len(batch.words)
+    file.write(b"\n\\end\\\n")
 
 
 def _log10(field: bytes, line: int) -> float:
@@ -123,10 +149,10 @@ class ArpaReader:
         count, found = self.counts[order - 1], 0
         while found < count:
             self._has_text()
-            words, weights, lines = self._parse(order, min(count - found, _BATCH))
+            words, weights, lines = self._parse(order, min(count - found, BATCH))
             if not len(words):
                 words, weights, lines = self._parse_fields(order, *self._next_in_section(order, found))
-            log_probs, backoffs = (np.maximum(weights, LOG_ZERO) * math.log(10)).astype(np.float32)
+            log_probs, backoffs = np.maximum(np.maximum(weights, -_MAX_LOG) * math.log(10), LOWEST).astype(np.float32)
             found += len(words)
             yield Ngrams(words, log_probs, backoffs), lines
         ending = b"\\end\\" if order == len(self.counts) else b"\\%d-grams:" % (order + 1)

@@ -2,20 +2,26 @@
 
 import copy
 import functools
+import itertools
 import os
-from collections.abc import Iterable, Sequence
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from pathsum import kernels
 from pathsum._core import checks, reading
 from pathsum._core.dispatch import may_sync
 from pathsum.kernels.ngram import layout
-from pathsum.text import ngram_file
+from pathsum.text import kneser_ney, ngram_file, ngram_table
+
+_SENTENCES_AT_ONCE = 4096
+_ONE_LINE = bytes.maketrans(b"\r\n\0", b"  \xff")
 
 
 class Arcs(NamedTuple):
@@ -25,6 +31,19 @@ class Arcs(NamedTuple):
     words: Tensor
     log_probs: Tensor
     next_states: Tensor
+
+
+def _blocks(sentences: Iterable[str]) -> Iterator[bytes]:
+    remaining, first = iter(sentences), 0
+    while batch := list(itertools.islice(remaining, _SENTENCES_AT_ONCE)):
+        for i, sentence in enumerate(batch, first):
+            if not isinstance(sentence, str):
+                raise TypeError(f"sentence {i} must be a string, not {type(sentence).__name__}")
+            if "\0" in sentence:
+                raise ValueError(f"sentence {i} holds a NUL character, which is not text")
+        text = "".join(sentence.replace("\n", " ") + "\n" for sentence in batch)
+        yield text.replace("\r", " ").replace("\ufeff", "").encode()
+        first += len(batch)
 
 
 class NgramLM:
@@ -59,6 +78,28 @@ class NgramLM:
     def __init__(self, path: str | os.PathLike[str], *, encoding: str | None = None, verify: bool = True) -> None:
         reading.check_encoding(encoding)
         self._adopt(*ngram_file.read(Path(path), encoding, verify))
+
+    @classmethod
+    def from_text(cls, sentences: Iterable[str], order: int = 3, *, prune: int | Sequence[int] = 0) -> "NgramLM":
+        """Estimate an interpolated modified Kneser-Ney model, as `pathsum lm build` and KenLM's lmplz do.
+
+        Args:
+            sentences: each has spaces between its words or tokens. An open text file will do.
+            prune: for each order from 1, n-grams seen at most so often are dropped. The last serves the higher orders.
+
+        Example:
+            >>> lm = NgramLM.from_text(["a rose is a rose", "a rose is red", "a day"], order=2)
+            >>> lm.score("a rose") > lm.score("rose a")
+            True
+        """
+        if isinstance(sentences, str | bytes | os.PathLike):
+            raise TypeError("sentences must be a list of strings or an open text file, not one string or a path")
+        estimate = kneser_ney.estimate(_blocks(sentences), kneser_ney.thresholds_of(order, prune))
+        if estimate.fallback_orders:
+            warnings.warn(estimate.note, stacklevel=2)
+        lm = cls.__new__(cls)
+        lm._adopt(*estimate.to_table())  # noqa: SLF001
+        return lm
 
     def _adopt(self, table: ngram_file.Table, spellings: bytes) -> None:
         self._host, self._spellings = torch.from_numpy(table), spellings
@@ -156,35 +197,51 @@ class NgramLM:
         states = self._as_ids("states", states, self.num_states, validate)
         return self.advance(states, torch.full_like(states, self.eos_id), validate=False)[0]
 
+    @functools.cached_property
+    def _index(self) -> Any:
+        """Numbers a string's words several times faster than splitting it does."""
+        index = kernels.on_host("ngram.cpu_words").WordIndex()
+        index.add_listed(self._spellings)
+        return index
+
+    def _walk(self, sentence: str | Sequence[str], bos: bool, eos: bool) -> NDArray[np.float32]:
+        if isinstance(sentence, str):
+            ids = self._index.number(sentence.encode().translate(_ONE_LINE) + b"\n", add=False)
+        else:
+            ids = np.array([*self.word_ids(sentence), -1], np.int32)
+        ids[-1] = self.eos_id
+        scores = np.empty(len(ids), np.float32)
+        kernels.on_host("ngram.cpu").walk_kernel(self._host.numpy(), self.start_state if bos else 0, ids, scores)
+        return scores if eos else scores[:-1]
+
     def word_scores(self, sentence: str | Sequence[str], *, bos: bool = True, eos: bool = True) -> list[float]:
         """The log-probability of each word of a sentence, and with `eos`, last, that of its end.
 
-        A string is split at white space. Without `bos` the first word has no history.
+        A string is split at spaces, tabs and line ends. Without `bos` the first word has no history.
         """
-        words = [word.decode() for word in sentence.encode().split()] if isinstance(sentence, str) else sentence
-        ids = np.array(self.word_ids(words) + [self.eos_id] * eos, np.int64)
-        scores = np.empty(len(ids), np.float32)
-        kernels.on_host("ngram.cpu").walk_kernel(self._host.numpy(), self.start_state if bos else 0, ids, scores)
-        return scores.tolist()  # type: ignore[no-any-return]
+        scores: list[float] = self._walk(sentence, bos, eos).tolist()
+        return scores
 
     def score(self, sentence: str | Sequence[str], *, bos: bool = True, eos: bool = True) -> float:
         """The log-probability of a sentence: the sum of its `word_scores`."""
-        return sum(self.word_scores(sentence, bos=bos, eos=eos))
+        return float(self._walk(sentence, bos, eos).sum(dtype=np.float64))
 
     def arcs(self) -> Arcs:
         """Every n-gram, on the CPU. State 0 has an arc for each word. Those for <s> and </s> are included."""
-        slots, unigrams, _ = layout.parts(self._host.numpy())
-        used = slots[slots[:, 0] != 0]
-        used = used[np.argsort(used[:, 0])]
-        keys = np.concatenate([np.arange(self.num_words), used[:, 0]])
-        log_probs, next_states = layout.split_entries(np.concatenate([unigrams, used[:, 1]]))
-        return Arcs(*map(torch.from_numpy, (keys >> 32, keys & 0xFFFFFFFF, log_probs, next_states)))
+        return Arcs(*map(torch.from_numpy, ngram_table.arcs(self._host.numpy())))
 
     def backoffs(self) -> tuple[Tensor, Tensor]:
         """Each state's back-off weight, and the state that it backs off to, on the CPU. State 0 has 0 and 0."""
-        weights, states = layout.split_entries(layout.parts(self._host.numpy())[2])
+        weights, states = ngram_table.backoffs(self._host.numpy())
         return torch.from_numpy(weights), torch.from_numpy(states)
 
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
-        """Write a file that opens at once. Without `overwrite`, it replaces only pathsum's own unedited output."""
-        ngram_file.write(Path(path), self._host.numpy(), self._spellings, overwrite=overwrite)
+        """Write ARPA if the name ends in .arpa, .gz or .xz, and otherwise our own file, which opens at once.
+
+        Without `overwrite`, it replaces only pathsum's own unedited output.
+        """
+        path, table = Path(path), self._host.numpy()
+        if ngram_file.is_named_arpa(path):
+            ngram_file.write_arpa(path, ngram_table.listing(table, self._spellings), overwrite=overwrite)
+        else:
+            ngram_file.write(path, table, self._spellings, overwrite=overwrite)

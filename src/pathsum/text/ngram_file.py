@@ -1,7 +1,9 @@
-"""A model's table and words, from an ARPA file or from ours, which docs/language-models.md describes."""
+"""A model's table and words, in an ARPA file or in ours, which docs/language-models.md describes."""
 
-import math
-import os
+import contextlib
+import functools
+import gzip
+import lzma
 import struct
 import zlib
 from pathlib import Path
@@ -13,15 +15,17 @@ from numpy.typing import NDArray
 from pathsum import kernels
 from pathsum._core import errors, reading, writing
 from pathsum.kernels.ngram import layout
-from pathsum.text.arpa import ArpaReader
+from pathsum.text import arpa
 
 MAGIC = b"\x89pathsum ngram\r\n"
 VERSION = 1
-MISSING_UNK = -100.0
-"""The log10 probability of <unk> in a model that does not list it, as in KenLM."""
 _HEAD = struct.Struct("<16sIIQQQ16x")
 """The magic, the version, the words' CRC-32, the table's checksum, the table's length, and the words' bytes."""
 _KENLM_MAGIC = b"mmap lm http://kheafield.com/code"
+_COMPRESSORS: dict[str, Any] = {
+    ".gz": functools.partial(gzip.GzipFile, "", "wb", 2, mtime=0),
+    ".xz": functools.partial(lzma.LZMAFile, mode="wb", preset=1),
+}
 
 Table = NDArray[np.int64]
 
@@ -31,8 +35,8 @@ def _checksum(table: Table) -> int:
     return int(table.view(np.uint64).sum())
 
 
-def is_ngram_file(path: Path) -> bool:
-    """Whether a file begins as ours do."""
+def _is_mappable(path: Path) -> bool:
+    """Whether one of our files is neither compressed nor a pipe."""
     if not path.is_file():
         return False
     with path.open("rb") as file:
@@ -43,6 +47,17 @@ def write(path: Path, table: Table, spellings: bytes, *, overwrite: bool) -> Non
     head = _HEAD.pack(MAGIC, VERSION, zlib.crc32(spellings), _checksum(table), len(table), len(spellings))
     with writing.atomic_write(path, overwrite=overwrite) as file:
         file.writelines([head, table.data, spellings])
+
+
+def is_named_arpa(path: Path) -> bool:
+    return path.suffix.lower() in (".arpa", *_COMPRESSORS)
+
+
+def write_arpa(path: Path, listing: arpa.Listing, *, overwrite: bool) -> None:
+    """Compressed, if the name says so, at a level that keeps up with the rest."""
+    pack = _COMPRESSORS.get(path.suffix.lower(), contextlib.nullcontext)
+    with writing.atomic_write(path, overwrite=overwrite) as file, pack(file) as packed:
+        arpa.write(packed, listing)
 
 
 def _has_true_header(table: Table, spellings: bytes) -> bool:
@@ -79,7 +94,7 @@ def _read_ours(file: Any, may_map: bool, verify: bool) -> tuple[Table, bytes]:
 
 
 def _read_arpa(file: Any, encoding: str | None, file_size: int) -> tuple[Table, bytes]:
-    reader = ArpaReader(file, encoding)
+    reader = arpa.ArpaReader(file, encoding)
     unigrams = [batch for batch, _ in reader.ngrams(1)]
     bos, eos, unk = reader.boundary_id(b"<s>"), reader.boundary_id(b"</s>"), reader.special_id(b"<unk>")
     added = reader.index.number(b"<unk>\n", add=True)[:1] if unk is None else None
@@ -91,7 +106,7 @@ def _read_arpa(file: Any, encoding: str | None, file_size: int) -> tuple[Table, 
     for batch in unigrams:
         builder.add(*batch)
     if added is not None:
-        builder.add(added[None], np.full(1, MISSING_UNK * math.log(10), np.float32), np.zeros(1, np.float32))
+        builder.add(added[None], np.full(1, arpa.LOWEST, np.float32), np.zeros(1, np.float32))
         unk = int(added[0])
     for order in range(2, len(reader.counts) + 1):
         for batch, lines in reader.ngrams(order):
@@ -107,10 +122,10 @@ def read(path: Path, encoding: str | None, verify: bool) -> tuple[Table, bytes]:
     with reading.open_compressed(path) as file:
         head = file.peek(len(_KENLM_MAGIC))
         if head.startswith(MAGIC):
-            return _read_ours(file, is_ngram_file(path), verify)
+            return _read_ours(file, _is_mappable(path), verify)
         if head.startswith(_KENLM_MAGIC):
             raise ValueError(
                 "is a KenLM binary, which only KenLM reads: give the ARPA file that it was built from, "
                 "or make a model from text with `pathsum lm build`"
             )
-        return _read_arpa(file, encoding, os.stat(path).st_size)
+        return _read_arpa(file, encoding, path.stat().st_size)

@@ -2,8 +2,10 @@
 
 import functools
 import string
+import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -27,6 +29,7 @@ from pathsum.ops.topk import topk
 from pathsum.search import LinearJoiner, LSTMPredictor, TransducerDecoder
 from pathsum.search.beam import beam_search
 from pathsum.search.step import beam_step
+from pathsum.text.ngram import NgramLM
 
 Call = Callable[[], Sequence[Tensor]]
 """It returns its results and, unless gradients are off, its inputs' gradients."""
@@ -221,6 +224,20 @@ def _transducer_decoder(inputs: Inputs) -> Call:
     return lambda: [torch.tensor([best.score for best, *_ in decoder.decode(frames, boost=["a"])])]
 
 
+def _ngram_lm(inputs: Inputs) -> Call:
+    """The model goes through a file, as a user's does."""
+    words = [f"w{i}" for i in range(inputs.vocabulary)]
+    unigrams = "".join(f"-1 {word} -0.5\n" for word in ["<s>", "</s>", *words])
+    bigrams = "".join(f"-0.5 {word} {word}\n" for word in words)
+    counts = f"ngram 1={len(words) + 2}\nngram 2={len(words)}"
+    with tempfile.TemporaryDirectory(prefix="pathsum-") as folder:
+        path = Path(folder, "lm.arpa")
+        path.write_text(f"\\data\\\n{counts}\n\\1-grams:\n{unigrams}\\2-grams:\n{bigrams}\\end\\\n")
+        lm = NgramLM(path).to(inputs.device)
+    states, ids = torch.randint(len(words), (2, inputs.batch, inputs.labels), device=inputs.device)
+    return lambda: lm.advance(states, ids)
+
+
 def _decoding(inputs: Inputs, lattice_beam: float | None = None) -> tuple[wfst.Decoder, Tensor]:
     """A graph with a state for each label, and an arc between any two."""
     states = min(inputs.labels + 1, MAX_STATES)
@@ -280,6 +297,7 @@ SAMPLE_CALLS: dict[str, Callable[[Inputs], Call]] = {
     "beam_step": _beam_step,
     "beam_search": _beam_search,
     "search.TransducerDecoder": _transducer_decoder,
+    "search.NgramLM": _ngram_lm,
     "wfst.Decoder": _decoder,
     "wfst.Stream": _stream,
     "wfst.Lattice": _lattice,

@@ -30,11 +30,15 @@ def backoffs_at(table: Array) -> int:
 
 
 @step
+def mix(key: int) -> np.uint64:
+    mixed = np.uint64(key) * np.uint64(MIX_1)
+    return (mixed ^ mixed >> np.uint64(32)) * np.uint64(MIX_2)
+
+
+@step
 def buckets_of(table: Array, key: int) -> tuple[int, int]:
     """Where the two buckets that may hold a key begin."""
-    half, count = np.uint64(32), np.uint64(table[NUM_BUCKETS])
-    mixed = np.uint64(key) * np.uint64(MIX_1)
-    mixed = (mixed ^ mixed >> half) * np.uint64(MIX_2)
+    mixed, half, count = mix(key), np.uint64(32), np.uint64(table[NUM_BUCKETS])
     high = mixed >> half
     low = (mixed ^ high) & np.uint64(0xFFFFFFFF)
     return HEADER + BUCKET * int(np.int64(high * count >> half)), HEADER + BUCKET * int(np.int64(low * count >> half))
@@ -52,11 +56,16 @@ def find_arc(table: Array, state: int, word: int) -> int:
 
 
 @step
-def prefetch_arc(table: Array, state: int, word: int) -> None:
-    """Start fetching what `lookup` reads first."""
+def prefetch_buckets(table: Array, state: int, word: int) -> None:
     first, second = buckets_of(table, np.int64(state) << 32 | word)
     prefetch(table, first)
     prefetch(table, second)
+
+
+@step
+def prefetch_arc(table: Array, state: int, word: int) -> None:
+    """Start fetching what `lookup` reads first."""
+    prefetch_buckets(table, state, word)
     prefetch(table, backoffs_at(table) + state)
 
 

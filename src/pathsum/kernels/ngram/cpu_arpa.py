@@ -1,11 +1,11 @@
-"""The lines of an ARPA file's sections."""
+"""Parsing and formatting the lines of an ARPA file's sections."""
 
 import math
 
 import numpy as np
 
 from pathsum.kernels.common.cpu.launch import Array, kernel, step
-from pathsum.kernels.ngram.cpu_words import NEWLINE, Index, ends_field, read_word, skip_blanks
+from pathsum.kernels.ngram.cpu_words import NEWLINE, SPACE, TAB, Index, ends_field, read_word, skip_blanks
 
 PLUS, MINUS, POINT, ZERO, LETTER_E = b"+-.0e"
 INF = tuple(b"inf")
@@ -77,3 +77,47 @@ def parse_kernel(
             count += 1
         at, line = end + 1, line + 1
     return count, at, line
+
+
+@step
+def _write_number(text: Array, at: int, natural_log: float) -> int:
+    """Its log10, to seven digits or decimals, without zeros at the end."""
+    size, decimals = abs(natural_log) / math.log(10), 7
+    while size >= _POWERS[7 - decimals] and decimals:
+        decimals -= 1
+    units = round(size * _POWERS[decimals])
+    while decimals and units % 10 == 0:
+        units, decimals = units // 10, decimals - 1
+    text[at], digits = MINUS, decimals + 1
+    while units >= _POWERS[digits]:
+        digits += 1
+    end = at = at + (natural_log < 0 and units > 0) + digits + (decimals > 0)
+    for digit in range(digits):
+        if decimals and digit == decimals:
+            at -= 1
+            text[at] = POINT
+        at -= 1
+        text[at], units = ZERO + units % 10, units // 10
+    return end
+
+
+@kernel
+def format_kernel(
+    spellings: Array, offsets: Array, words: Array, log_probs: Array, backoffs: Array, text: Array
+) -> int:
+    """Write the lines of N×order `words`, and return their bytes. Word i is at offsets[i], and ends with a newline."""
+    at = 0
+    for i in range(len(words)):
+        at = _write_number(text, at, log_probs[i])
+        for column in range(words.shape[1]):
+            text[at] = SPACE if column else TAB
+            for offset in range(offsets[words[i, column]], offsets[words[i, column] + 1] - 1):
+                at += 1
+                text[np.uint64(at)] = spellings[np.uint64(offset)]
+            at += 1
+        if backoffs[i]:
+            text[at] = TAB
+            at = _write_number(text, at + 1, backoffs[i])
+        text[at] = NEWLINE
+        at += 1
+    return at

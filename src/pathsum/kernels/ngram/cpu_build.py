@@ -16,6 +16,7 @@ from pathsum.kernels.ngram.cpu import (
     find_arc,
     lookup,
     prefetch_arc,
+    prefetch_buckets,
     unigrams_at,
     weight_of,
 )
@@ -76,8 +77,8 @@ def add_kernel(
     count, order = words.shape
     for column in range(order):
         for i in range(count):
-            if column and i + AHEAD < count:
-                prefetch_arc(table, contexts[i + AHEAD], words[i + AHEAD, column])
+            if column and i + 2 * AHEAD < count:
+                prefetch_buckets(table, contexts[i + 2 * AHEAD], words[i + 2 * AHEAD, column])
             state, word = contexts[i], words[i, column]
             at, is_context = _arc_at(table, state, word), column < order - 1
             backoff = np.float32(0) if is_context or order == table[ORDER] else backoffs[i]

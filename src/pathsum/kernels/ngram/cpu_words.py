@@ -7,7 +7,8 @@ its own key. A longer one's key is a negative hash, and its spelling is compared
 import numpy as np
 
 from pathsum.kernels.common.cpu.launch import Array, kernel, step
-from pathsum.kernels.ngram.layout import MIX_1, MIX_2
+from pathsum.kernels.ngram.cpu import mix
+from pathsum.kernels.ngram.layout import MIX_2
 
 TAB, NEWLINE, SPACE = b"\t\n "
 COUNT, USED = range(2)
@@ -29,7 +30,7 @@ def ends_field(byte: int) -> bool:
 
 @step
 def _home(rows: Array, key: int) -> int:
-    return int(np.int64(np.uint64(key) * np.uint64(MIX_1) >> np.uint64(32))) & len(rows) - 1
+    return int(np.int64(mix(key) >> np.uint64(32))) & len(rows) - 1
 
 
 @step
@@ -77,19 +78,15 @@ def rehash_kernel(old: Array, rows: Array) -> None:
 
 
 @kernel
-def number_kernel(index: Index, text: Array, may_add: bool, line_end: int, ids: Array) -> int:
-    """Write each word's id, and `line_end` after each line that has a word. Returns how many were written."""
-    at = count = line_start = 0
+def number_kernel(index: Index, text: Array, may_add: bool, ids: Array) -> int:
+    at = count = 0
     while at < len(text):
         at = skip_blanks(text, at)
-        if text[at] != NEWLINE:
-            ids[count], at = read_word(index, text, at, may_add)
-            count += 1
+        if text[at] == NEWLINE:
+            ids[count], at = -1, at + 1
         else:
-            if count > line_start:
-                ids[count] = line_end
-                line_start = count = count + 1
-            at += 1
+            ids[count], at = read_word(index, text, at, may_add)
+        count += 1
     return count
 
 
@@ -119,9 +116,14 @@ class WordIndex:
                 rehash_kernel(old, rows)
         self.arrays = rows, spellings, sizes
 
-    def number(self, lines: bytes, *, add: bool, line_end: int = -1) -> Array:
-        """The int32 ids of whole lines' words, with `line_end` after each line that has any. An unknown word is −1."""
+    def add_listed(self, spellings: bytes) -> None:
+        """Add words that are each ended by a newline."""
+        self.reserve(sum(map(spellings.count, b"\t\n ")), len(spellings))
+        number_kernel(self.arrays, np.frombuffer(spellings, np.uint8), True, np.empty(len(spellings), np.int32))
+
+    def number(self, lines: bytes, *, add: bool) -> Array:
+        """The int32 ids of whole lines' words, with −1 for each line's end, and for an unknown word."""
         if add:
             self.reserve(len(lines) // 2, len(lines))
         ids = np.empty(len(lines), np.int32)
-        return ids[: number_kernel(self.arrays, np.frombuffer(lines, np.uint8), add, line_end, ids)].copy()
+        return ids[: number_kernel(self.arrays, np.frombuffer(lines, np.uint8), add, ids)]

@@ -30,6 +30,9 @@ BUCKET = 4
 MIX_1, MIX_2 = 0x2545F4914F6CDD1D, 0x5851F42D4C957F2D
 """The hash's multipliers. They are part of the file format."""
 
+CONTEXT, SUFFIX, COUNT = range(3)
+"""The columns of n-grams that are being counted."""
+
 MAX_ORDER = 64
 MAX_NGRAMS = 2_000_000_000
 
