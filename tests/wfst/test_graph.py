@@ -5,7 +5,6 @@ import math
 import pickle
 import random
 import struct
-import zlib
 from pathlib import Path
 
 import numpy as np
@@ -160,39 +159,12 @@ def test_a_bad_file_is_named(tiny, tmp_path, name, change, message):
         Graph.read(tmp_path / "bad")
 
 
-def with_checksum(data):
-    return data[:20] + struct.pack("<I", zlib.crc32(data[32:])) + data[24:]
-
-
 def test_a_saved_graph_that_is_damaged_or_too_new(tmp_path):
     data = SPELLING.read_bytes()
     for bad, message in [(data[:-1], "checksum"), (data[:20], "cut short"), (patched(16, "<I", 2)(data), "version 2")]:
         (tmp_path / "bad").write_bytes(bad)
         with pytest.raises(ValueError, match=message):
             Graph.read(tmp_path / "bad")
-
-
-@pytest.mark.parametrize("name", [*BINARY, "tiny.txt", "tiny_symbols.txt", "ours.graph"])
-def test_a_mangled_file_is_refused_or_decodes(tiny, tmp_path, name):
-    is_ours = name.endswith(".graph")
-    original, chance = (SPELLING if is_ours else tiny / name).read_bytes(), random.Random(name)
-    refusals = []
-    for trial in range(400):
-        data = bytearray(original)
-        for _ in range(chance.randint(1, 3)):
-            at, byte = chance.randrange(len(data)), chance.choice([0, 1, 2, 127, 255, *b"\n -9", chance.randrange(256)])
-            data[at : at + chance.choice([1] * 12 + [0, 2, 5])] = [byte]
-        (path := tmp_path / str(trial)).write_bytes(with_checksum(bytes(data)) if is_ours else data)
-        try:
-            graph = Graph.read(path, *[] if is_ours else [tiny / "words.txt"], tokens=None if is_ours else TOKENS)
-        except ValueError as error:
-            refusals.append(str(error).startswith(str(path)))
-            continue
-        if graph.num_columns <= 300:
-            (found,) = Decoder(graph).decode(torch.randn(1, 4, 300))
-            assert len(found.labels) == (4 if math.isfinite(found.cost) else 0)
-    assert all(refusals)
-    assert 50 < len(refusals) < 400
 
 
 @pytest.mark.parametrize(

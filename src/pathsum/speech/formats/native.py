@@ -13,11 +13,12 @@ from typing import Any
 
 import msgspec
 
-from pathsum._core import errors
+from pathsum._core import checks, errors
 from pathsum.speech.results import AlignedText, Word, as_one_line
 
 VERSION = 1
 _LEFT_OUT_IF_EMPTY = ("speaker", "track", "holes")
+_RECORDING_RANGES = {"rate": (1, 2**31 - 1), "samples": (0, 2**63 - 1), "channels": (1, 2**16 - 1)}
 
 
 def relative_path(path: str | Path, folder: Path) -> str:
@@ -86,6 +87,8 @@ def from_json(content: Any, path: Path) -> AlignedText:
             found.words
         ):
             raise ValueError("its lines do not hold its words")
+        for name, (least, most) in _RECORDING_RANGES.items() if found.audio else ():
+            checks.int_in_range(f"audio.{name}", getattr(found.audio, name), least, most)
     except KeyError as error:
         raise ValueError(f"{path}: is not an alignment: it has no {error}") from None
     except (ValueError, TypeError, msgspec.ValidationError) as error:

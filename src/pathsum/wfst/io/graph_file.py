@@ -83,7 +83,7 @@ def read(file: Any, may_map: bool) -> tuple[ConstFst, Alphabet, dict[int, str] |
         scale = float(description.get("acoustic_scale", 1 if alphabet.tokens is None else 2))
         is_valid = (
             at == len(data)
-            and 0 < scale < np.inf
+            and 1e-30 <= scale <= 1e30
             and len(columns) == len(roles) == len(labels) > arcs[:, ILABEL].max()
             and (columns[0], roles[0]) == (-1, SILENT)
             and columns[1:].min(initial=0) >= 0
