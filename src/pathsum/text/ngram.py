@@ -174,18 +174,18 @@ class NgramLM:
         Returns:
             log P(word | state) in float32, and the next states in int64, on the model's device.
         """
-        states = self._as_ids("states", states, self.num_states, validate)
-        words = self._as_ids("words", words, self.num_words, validate)
-        if states.shape != words.shape:
+        sources = self._as_ids("states", states, self.num_states, validate)
+        ids = self._as_ids("words", words, self.num_words, validate)
+        if sources.shape != ids.shape:
             try:
-                states, words = torch.broadcast_tensors(states, words)
+                sources, ids = torch.broadcast_tensors(sources, ids)
             except RuntimeError:
-                shapes = f"{tuple(states.shape)} and {tuple(words.shape)}"
+                shapes = f"{tuple(sources.shape)} and {tuple(ids.shape)}"
                 raise ValueError(f"states and words have shapes {shapes}, which do not broadcast") from None
         log_probs, next_states = kernels.load("ngram", self.device).advance(
-            self.table, states.contiguous().view(-1), words.contiguous().view(-1)
+            self.table, sources.contiguous().view(-1), ids.contiguous().view(-1)
         )
-        return log_probs.view(states.shape), next_states.view(states.shape)
+        return log_probs.view(ids.shape), next_states.view(ids.shape)
 
     def log_probs(self, states: checks.IntsLike, *, validate: bool = True) -> Tensor:
         """log P(word | state) of every word: the shape of `states`, and then an axis of `num_words`."""
