@@ -211,45 +211,54 @@ def _start(tile: Array, lanes: int, spare: Array) -> Scaled:
     return splat(1.0, spare), load(spare, 0)
 
 
+@step
+def _alpha_row(
+    graph: Graph, scores: Array, frame: int, rows: tuple[Array, Array, Array], lanes: int, spare: Array,
+    counts: Array, gradients: Array, inverse_total: Scaled, scale: Lanes, frames: Lanes, t: int,
+) -> None:  # fmt: skip
+    """Each arc's term, times its state's beta, goes to its label's count and to its own gradient."""
+    previous, row, after = rows
+    wanted = (frames >= t) & (inverse_total[1] < -ZERO)
+    for i in range(len(graph[0])):
+        tile = graph[0][i]
+        if tile[HEADER] < 0:
+            break
+        beta, total = _load_states(after, tile, lanes, spare), scaled.zero(spare)
+        for k in range(tile[STEPS] if t > 0 else 0):
+            entry = tile[FIRST_ENTRY] + k * (len(tile) - HEADER)
+            term = _term(graph, entry, scores, frame, previous, lanes)
+            total, posterior = scaled.add(total, term), _posterior(term, beta, inverse_total, wanted)
+            _add_by_label(counts, graph[2], entry, lanes, spare, posterior)
+            if len(gradients):
+                _add_by_arc(gradients, entry, lanes, spare, posterior * scale)
+        total = _sum_of_group(total, tile[GROUP]) if t > 0 else _start(tile, lanes, spare)
+        _store_states(row, tile, lanes, spare, total)
+        if len(gradients):
+            ending = _posterior(total, beta, inverse_total, wanted & (frames == t))
+            _add_by_state(gradients[len(graph[1]) :], tile, lanes, spare, ending * scale)
+
+
 @kernel
 def alpha_kernel(
     begin: int, end: int, scores: Array, sizes: tuple[int, int, int, int], lengths: Array,
     tables: tuple[Array, Array, Array], alphas: Array, betas: Array, origin: Array, scales: Array,
     counts: Array, weight_grads: Array, first: int, last: int,
 ) -> None:  # fmt: skip
-    """Alpha's rows `first` to `last`. Each arc's term, times beta, goes to its label's count and its own gradient."""
     stride_team, stride_t, max_frames, lanes = sizes
     spare = np.empty(2 * WIDTH, betas.dtype)
     for team in range(begin, end):
-        graph, gradients = _graph_of(tables, team, ENTERING), weight_grads[team]
-        final_grads = gradients[len(graph[1]) :]
-        frames, fewest, most = _team_frames(lengths, team, lanes, max_frames, spare)
+        graph = _graph_of(tables, team, ENTERING)
+        frames, _, most = _team_frames(lengths, team, lanes, max_frames, spare)
         for lane in range(WIDTH):
             spare[lane] = 1 / origin[team, lane % lanes]
             spare[WIDTH + lane] = -origin[team, origin.shape[1] // 2 + lane % lanes]
         inverse_total = scaled.load(spare, 0)
         scale = load(scales, team * WIDTH) if lanes > 1 else splat(scales[team], scales)
         for t in range(first, min(last, most) + 1):
-            row, previous, after = alphas[t % 2, team], alphas[(t + 1) % 2, team], betas[t % len(betas), team]
+            rows = alphas[(t + 1) % 2, team], alphas[t % 2, team], betas[t % len(betas), team]
             frame, own_counts = team * stride_team + (t - 1) * stride_t, counts[team, max(t - max(first, 1), 0)]
-            wanted = (frames >= t) & (inverse_total[1] < -ZERO)
-            for i in range(len(graph[0])):
-                tile = graph[0][i]
-                if tile[HEADER] < 0:
-                    break
-                beta, total = _load_states(after, tile, lanes, spare), scaled.zero(spare)
-                for k in range(tile[STEPS] if t > 0 else 0):
-                    entry = tile[FIRST_ENTRY] + k * (len(tile) - HEADER)
-                    term = _term(graph, entry, scores, frame, previous, lanes)
-                    total, posterior = scaled.add(total, term), _posterior(term, beta, inverse_total, wanted)
-                    _add_by_label(own_counts, graph[2], entry, lanes, spare, posterior)
-                    if len(gradients):
-                        _add_by_arc(gradients, entry, lanes, spare, posterior * scale)
-                total = _sum_of_group(total, tile[GROUP]) if t > 0 else _start(tile, lanes, spare)
-                _store_states(row, tile, lanes, spare, total)
-                if len(gradients) and t >= fewest:
-                    ending = _posterior(total, beta, inverse_total, wanted & (frames == t))
-                    _add_by_state(final_grads, tile, lanes, spare, ending * scale)
+            _alpha_row(graph, scores, frame, rows, lanes, spare, own_counts, weight_grads[team], inverse_total, scale,
+                       frames, t)  # fmt: skip
 
 
 @step
