@@ -10,8 +10,9 @@ import shutil
 import pytest
 import torch
 
-from pathsum import NgramLM, wfst
+from pathsum import wfst
 from pathsum.fsa import Fsa, FsaBatch, total_score
+from pathsum.search import NgramLM
 from tests.acceptors import random_fsa
 from tests.reference import fsa as reference
 

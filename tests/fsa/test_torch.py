@@ -17,7 +17,7 @@ def calls(device):
     tokens = fsa.Fsa.from_arcs(
         graph.sources, graph.destinations, graph.labels.clamp_min(1), graph.weights, graph.finals
     )
-    lm = pathsum.NgramLM.from_text(["1 2 3", "3 2"], order=2)
+    lm = pathsum.search.NgramLM.from_text(["1 2 3", "3 2"], order=2)
     return {
         "shared": lambda x, n, w: fsa.total_score(x, n, graph.with_weights(w)),
         "listed": lambda x, n, w: fsa.total_score(x, n, [graph.with_weights(w), other], max_memory=0),
@@ -49,10 +49,19 @@ NAMES = ["shared", "listed", "built", "occupancy", "best_path", "mmi", "mmi of a
 )
 def test_a_compiled_call_is_one_graph_at_changing_sizes(native, name):
     function = calls(native)[name]
+    function(*inputs(4, native))  # MMI makes its denominator in its first call.
     fast = compiled(function, native, builds=False)
     for frames in 5, 7:
         arguments = inputs(frames, native)
         torch.testing.assert_close(step(fast, *arguments), step(function, *arguments))
+
+
+@pytest.mark.slow
+def test_a_first_compiled_call_makes_the_denominator_outside_the_graph():
+    function, arguments = calls("cpu")["mmi of an n-gram"], inputs(5, "cpu")
+    torch.testing.assert_close(
+        step(torch.compile(function, backend="aot_eager"), *arguments), step(function, *arguments)
+    )
 
 
 @pytest.mark.parametrize("name", [name for name in NAMES if name != "listed"])

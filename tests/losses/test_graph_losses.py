@@ -2,14 +2,17 @@
 
 import itertools
 import math
+import runpy
+from pathlib import Path
 
 import pytest
 import torch
 import torch.nn.functional as F
 
 import pathsum
-from pathsum import NgramLM, mmi_loss, otc_loss
+from pathsum import mmi_loss, otc_loss
 from pathsum.fsa import Fsa, wildcard_graphs
+from pathsum.search import NgramLM
 from tests.acceptors import relative_error
 from tests.reference import fsa as reference
 
@@ -130,3 +133,9 @@ def test_bad_input_is_named_and_an_empty_batch_is_zero(native, lm):
         assert loss(scores, [[1], [3], [1]], [4, 4, 5], [1, 1, 1]).isnan().tolist() == [False, True, True]
     with pytest.raises(TypeError, match="denominator must be an NgramLM or an Fsa, not str"):
         mmi_loss(scores, TARGETS, FRAMES, LABELS, "bigram.arpa")
+
+
+@pytest.mark.slow
+def test_the_example_learns_from_flawed_transcripts_where_ctc_does_worse():
+    true, ctc, otc = runpy.run_path(Path(__file__).parents[2] / "examples" / "train_flawed.py")["main"]().values()
+    assert true < otc < min(0.3, 0.7 * ctc)

@@ -45,6 +45,11 @@ def may_sync(scores: Tensor, wanted: bool) -> bool:
     return wanted and not is_traced(scores) and (scores.is_cpu or not is_capturing(scores.device))
 
 
+def untraced(function: Callable[..., Result]) -> Callable[..., Result]:
+    """For work on the host that fills a cache: `torch.compile` breaks its graph there, and does not look inside."""
+    return torch.compiler.disable(function) if torch.compiler.is_compiling() else function
+
+
 class Operator(Generic[Result]):
     """Its arguments go by position. `traced` is the `torch.library` operator."""
 

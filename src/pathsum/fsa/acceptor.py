@@ -61,7 +61,7 @@ class Fsa:
         self.weights, self.finals = weights, finals
         # The other attributes are for the modules of this package. They stay on the host.
         self.table, self.aux_table, self.num_states = table, aux_labels, finals.shape[0]
-        self.compositions: dict[Any, Any] = {}
+        self.compositions: dict[tuple[int, bool, str], tuple[Fsa, Tensor, Tensor]] = {}
 
     @classmethod
     def from_arcs(

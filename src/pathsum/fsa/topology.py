@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pathsum._core import checks
+from pathsum._core import checks, dispatch
 from pathsum._core.indexing import Array
 from pathsum.fsa.acceptor import Fsa, check_shapes, from_host, to_host
 from pathsum.fsa.arcs import MAX_LABELS, Arcs, ArcsBySource
@@ -65,18 +65,18 @@ def expand(arcs: Arcs, blank: int, compact: bool) -> Expansion:
 
 
 def _composition(acceptor: Fsa, blank: int, compact: bool) -> tuple[Fsa, Tensor, Tensor]:
-    """The new graph, and the origins of its arcs and its states on the weights' device. The acceptor keeps them."""
-    key = blank, compact, str(acceptor.device)
-    if key not in acceptor.compositions:
-        arcs = to_host(acceptor)
-        for arc in np.flatnonzero(arcs.labels == blank):
-            raise ValueError(f"arc {arc} has the label {blank}, which is the blank: this graph must read tokens only")
-        expanded, *origins = expand(arcs, blank, compact)
-        with torch.inference_mode(False):
-            states, arc_origins = (torch.from_numpy(each).to(acceptor.device) for each in origins)
-            acceptor.compositions[key] = from_host(expanded), arc_origins, states
-    found: tuple[Fsa, Tensor, Tensor] = acceptor.compositions[key]
-    return found
+    """The new graph, and the origins of its states and its arcs on the weights' device."""
+    arcs = to_host(acceptor)
+    for arc in np.flatnonzero(arcs.labels == blank):
+        raise ValueError(f"arc {arc} has the label {blank}, which is the blank: this graph must read tokens only")
+    expanded, *origins = expand(arcs, blank, compact)
+    with torch.inference_mode(False):
+        state_origins, arc_origins = (torch.from_numpy(each).to(acceptor.device) for each in origins)
+        return from_host(expanded), state_origins, arc_origins
+
+
+def _take(values: Tensor, index: Tensor) -> Tensor:
+    return values.to(index.device, torch.float64)[index]
 
 
 def compose_ctc(acceptor: Fsa, blank: int = 0, topology: str = "standard") -> Fsa:
@@ -93,7 +93,8 @@ def compose_ctc(acceptor: Fsa, blank: int = 0, topology: str = "standard") -> Fs
     if not isinstance(acceptor, Fsa):
         raise TypeError(f"acceptor must be an Fsa, not {type(acceptor).__name__}")
     check_shapes(acceptor)
-    graph, arcs, states = _composition(acceptor, as_column("blank", blank), is_compact(topology))
-    return graph.with_weights(
-        F.pad(acceptor.weights, (0, 1)).double()[arcs], acceptor.finals.double()[states.to(acceptor.finals.device)]
-    )
+    blank, compact = as_column("blank", blank), is_compact(topology)
+    if (key := (blank, compact, str(acceptor.device))) not in acceptor.compositions:
+        acceptor.compositions[key] = dispatch.untraced(_composition)(acceptor, blank, compact)
+    graph, states, arcs = acceptor.compositions[key]
+    return graph.with_weights(_take(F.pad(acceptor.weights, (0, 1)), arcs), _take(acceptor.finals, states))

@@ -16,7 +16,15 @@ from pathsum.kernels.common.layout import working_dtype
 from pathsum.losses.reduction import reduce_losses
 from pathsum.text.ngram import NgramLM
 
-_acceptors: weakref.WeakKeyDictionary[NgramLM, dict[tuple[int, int, torch.device], Fsa]] = weakref.WeakKeyDictionary()
+_acceptors: dict[tuple[int, int, int, str], Fsa] = {}
+"""By a living model's id, the vocabulary's size, the blank and the device."""
+
+
+def _remember(key: tuple[int, int, int, str], lm: NgramLM) -> None:
+    _, vocabulary, blank, device = key
+    with torch.inference_mode(False):
+        _acceptors[key] = Fsa.from_ngram(lm, vocabulary, blank).to(device)
+    weakref.finalize(lm, _acceptors.pop, key, None)
 
 
 def _acceptor_of(denominator: NgramLM | Fsa, vocabulary: int, blank: int, device: torch.device) -> Fsa:
@@ -24,11 +32,9 @@ def _acceptor_of(denominator: NgramLM | Fsa, vocabulary: int, blank: int, device
         return denominator.to(device)
     if not isinstance(denominator, NgramLM):
         raise TypeError(f"denominator must be an NgramLM or an Fsa, not {type(denominator).__name__}")
-    made = _acceptors.setdefault(denominator, {})
-    if (vocabulary, blank, device) not in made:
-        with torch.inference_mode(False):
-            made[vocabulary, blank, device] = Fsa.from_ngram(denominator, vocabulary, blank).to(device)
-    return made[vocabulary, blank, device]
+    if (key := (id(denominator), vocabulary, blank, str(device))) not in _acceptors:
+        dispatch.untraced(_remember)(key, denominator)
+    return _acceptors[key]
 
 
 def _weights_of_texts(acceptor: Fsa, targets: Tensor, target_lengths: Tensor, scores: Tensor) -> Tensor:
