@@ -72,7 +72,9 @@ def _keep_comparisons_boolean():
 
 
 def _reduce(self, inputs):
-    """Only `keys.higher` is a reduction of our own. Element by element it would take minutes."""
+    """`keys.higher`, and the exchanges of Triton's sort. Element by element they would take minutes."""
+    if self.combine_fn.__name__ == "_xor_combine":
+        return self.min_max(inputs[0], np.bitwise_xor.reduce)
     assert self.combine_fn.__name__ == "higher"
     return self.min_max(inputs[0], np.max)
 

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from pathsum import kernels
 from pathsum._core import checks, dispatch
+from pathsum.kernels.fusion.layout import PHRASES
 from pathsum.kernels.prefix import layout
 from pathsum.ops.topk import with_contiguous_rows
 from pathsum.search import fusion
@@ -21,8 +22,8 @@ from pathsum.search.hypotheses import TimedHypothesis
 from pathsum.search.phrases import Boost
 from pathsum.text.vocabulary import Vocabulary
 
-BEAM_THRESHOLD = 20.0
 HANDICAP = 10.0
+"""Without it, variants of words long past would fill the beam."""
 CHUNK_FRAMES = 4096
 """Longer input is searched in chunks, which bounds the back-pointers' memory."""
 MAX_FRAMES = 2**31 - 1
@@ -42,10 +43,10 @@ class CTCDecoder:
         blank: its column. By default that of "" or of a usual name such as <pad>, or else one after the last token.
         lexicon: the only words allowed, or a file with one at the start of each line.
         lm_weight, word_bonus: as above; pyctcdecode's `alpha` and `beta`.
-        unknown_penalty: a word that `lm` lacks counts as its rarest word, and loses this for each letter.
-        boost_weight: a boosted phrase's bonus for each letter.
-        beam_threshold: hypotheses further than this below the best are dropped. By default 20 with `lm`, `lexicon` or
-            `boost`, and otherwise none is.
+        unknown_penalty: a word that `lm` lacks has a log-probability of −8, less this for each letter.
+        boost_weight: a boosted phrase's bonus for each letter, up to ten letters. It is less in a list of over 100.
+        beam_threshold: hypotheses further than this below the best are dropped. By default it is 7 + 10 ×
+            `lm_weight` with `lm`, and at least 20 with `lexicon` or `boost`. Without any of them, none is dropped.
 
     Example:
         >>> decoder = CTCDecoder(["", " ", "a", "c", "p", "t"])
@@ -84,6 +85,18 @@ class CTCDecoder:
             boost_weight=boost_weight,
         )
 
+    def _config(self, mode: int) -> layout.SearchConfig:
+        """For tables of shallow fusion with this `mode`."""
+        threshold = 7 + 10 * self.fusion.lm_weight if mode else math.inf
+        if mode & PHRASES or self.fusion.has_lexicon:
+            threshold = max(threshold, 20.0)
+        return layout.SearchConfig(
+            self.vocabulary.blank,
+            layout.num_candidates(self.beam_size, len(self.vocabulary.names)),
+            threshold if self.beam_threshold is None else self.beam_threshold,
+            HANDICAP if mode else 0.0,
+        )
+
     def decode(
         self, log_probs: Tensor, lengths: checks.IntsLike | None = None, boost: Boost | None = None
     ) -> list[list[TimedHypothesis]]:
@@ -120,6 +133,7 @@ class CTCStream:
         self._frames = np.zeros(batch_size, np.int64)
         self._paths = [[EMPTY]] * batch_size
         """For each utterance, each state's."""
+        self._no_frames = torch.empty(batch_size, 0, len(decoder.vocabulary.names), device=fusion.HOST)
         self._result: list[list[TimedHypothesis]] | None = None
 
     def advance(self, chunk: Tensor, lengths: checks.IntsLike | None = None) -> list[list[TimedHypothesis]]:
@@ -130,13 +144,14 @@ class CTCStream:
         checks.check_scores("chunk", chunk, (3,), "B×T×V")
         if self._result is not None:
             raise ValueError("the stream is finished: open another")
-        return self._search("chunk", chunk, lengths, False)
+        hypotheses = self._search("chunk", chunk, lengths, False)
+        self._no_frames = chunk.new_empty(self._no_frames.shape)  # So that `finish` uses the same compiled kernel.
+        return hypotheses
 
     def finish(self) -> list[list[TimedHypothesis]]:
         """End the utterances, and return their hypotheses."""
         if self._result is None:
-            nothing = torch.empty(len(self._beams), 0, len(self._decoder.vocabulary.names))
-            self._result = self._search("chunk", nothing, None, True)
+            self._result = self._search("chunk", self._no_frames, None, True)
         return self._result
 
     def _search(
@@ -168,13 +183,7 @@ class CTCStream:
         decoder = self._decoder
         if (tables := self._tables.get(scores.device)) is None:
             tables = self._tables[scores.device] = decoder.fusion.on_device(self._prepared.tables, scores.device)
-        default = BEAM_THRESHOLD if tables.mode else math.inf
-        config = layout.SearchConfig(
-            decoder.vocabulary.blank,
-            layout.num_candidates(decoder.beam_size, scores.shape[2]),
-            default if decoder.beam_threshold is None else decoder.beam_threshold,
-            HANDICAP if tables.mode else 0.0,
-        )
+        config = decoder._config(tables.mode)  # noqa: SLF001
         paths: layout.Paths = kernels.load("prefix", scores.device).search(
             with_contiguous_rows(scores), np.stack([self._frames, counts], 1), self._beams, tables, config, is_final
         )

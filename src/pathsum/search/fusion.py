@@ -1,5 +1,6 @@
 """Shallow fusion: a language model, a lexicon and boosted phrases, prepared for the CTC and transducer searches."""
 
+import functools
 import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -23,7 +24,9 @@ LanguageModel = NgramLM | str | os.PathLike[str]
 Lexicon = Iterable[str] | str | os.PathLike[str]
 Array = NDArray[Any]
 
-LM_WEIGHT, WORD_BONUS, UNKNOWN_PENALTY, BOOST_WEIGHT = 0.5, 1.5, 1.0, 1.0
+LM_WEIGHT, WORD_BONUS, UNKNOWN_PENALTY, BOOST_WEIGHT = 0.3, 0.8, 1.5, 1.5
+UNKNOWN_LOG_PROB = -8.0
+"""That of a word which the model lacks, before its letters are paid for."""
 MAX_TEXT_BYTES = 1 << 26
 """Of a model's words, or of one call's phrases."""
 CACHED_CALLS = 4
@@ -92,6 +95,7 @@ class ShallowFusion:
         listed = [word for word in _read_lexicon(lexicon) if not is_marker(word)] if lexicon is not None else None
         self.spelling = Spelling(vocabulary, any("-" in word.strip("-") for word in listed or lm_words))
         self._lexicon = None if listed is None else set(self.spelling.join(listed).replace(b"\0", b" ").split())
+        self.has_lexicon = listed is not None
         self._words = self._word_trie(lm_words)
         table = torch.zeros(8, dtype=torch.int64, device=HOST) if self.lm is None else self.lm.to(HOST).table
         segments, words = torch.from_numpy(self._segment_table()), torch.from_numpy(self._words)
@@ -99,12 +103,12 @@ class ShallowFusion:
         self._phrases: dict[tuple[PhraseList, ...], dict[torch.device, Tensor]] = {}
 
     def _word_trie(self, lm_words: Sequence[str]) -> Array:
-        """An unknown word starts out like the model's <unk>, or its rarest word."""
-        unigrams, unknown_score = np.zeros(0), 0.0
+        """A token or a lexicon's word that the model lacks counts as its rarest word."""
+        unigrams = np.zeros(0)
         if self.lm is not None:
-            log_probs = self.lm.to(HOST).log_probs(0).numpy().clip(layout.MIN_LOG_PROB)
-            unigrams = self.lm_weight * log_probs + self.word_bonus
-            unknown_score = self.lm_weight * float(log_probs.min(initial=0, where=log_probs > -200))
+            unigrams = (
+                self.lm_weight * self.lm.to(HOST).log_probs(0).numpy().clip(layout.MIN_LOG_PROB) + self.word_bonus
+            )
         texts = self.spelling.join(lm_words).split(b"\0")
         entries = [(texts[i], i) for i, word in enumerate(lm_words) if texts[i] and not is_marker(word)]
         if lm_words:
@@ -114,21 +118,18 @@ class ShallowFusion:
             entries = [entry for entry in entries if entry[0] in self._lexicon]
             entries += [(text, layout.UNKNOWN) for text in sorted(self._lexicon - {text for text, _ in entries})]
         self.mode |= layout.WORDS * bool(entries)
-        ids, as_unknown = (
-            np.array([i for _, i in entries], np.int32),
-            (unknown_score + self.word_bonus) * bool(lm_words),
-        )
+        ids, rarest = np.array([i for _, i in entries], np.int32), self.lm_weight * self._least_log_prob
         trie: Array = np.zeros((1, layout.ROW), np.int32)
         if entries:
             trie = kernels.on_host("fusion.cpu_tables").word_trie(
                 _as_text("the vocabulary of words", b"".join(text + b"\0" for text, _ in entries)),
                 ids,
-                np.append(unigrams, as_unknown)[ids],
-                as_unknown if self._lexicon is None else -np.inf,
+                np.append(unigrams, rarest + self.word_bonus if lm_words else 0.0)[ids],
+                self.lm_weight * UNKNOWN_LOG_PROB + self.word_bonus if self._lexicon is None else -np.inf,
                 -self._letter_penalty,
             )
         header = [layout.LM_WEIGHT, layout.WORD_BONUS, layout.UNKNOWN_SCORE]
-        trie.view(np.float32)[0, header] = self.lm_weight, self.word_bonus, unknown_score
+        trie.view(np.float32)[0, header] = self.lm_weight, self.word_bonus, rarest
         return trie
 
     def _check_spellable(self, name: str, words: Iterable[bytes]) -> None:
@@ -137,7 +138,14 @@ class ShallowFusion:
 
     @property
     def _letter_penalty(self) -> float:
-        return self.unknown_penalty if self.mode & layout.WORD_LM and self._lexicon is None else 0.0
+        spells_unknown_words = self.mode & layout.WORD_LM and self._lexicon is None
+        return self.lm_weight * self.unknown_penalty if spells_unknown_words else 0.0
+
+    @functools.cached_property
+    def _least_log_prob(self) -> float:
+        """Of the model's words without a history. Files write −99 for a word that never comes."""
+        log_probs = np.zeros(0) if self.lm is None else self.lm.to(HOST).log_probs(0).numpy()
+        return float(log_probs.min(initial=0, where=log_probs > -200))
 
     def _token_words(self) -> list[int]:
         """Each token's id in a model over tokens: that of its name, or else of its name in another letter case."""
@@ -186,7 +194,10 @@ class ShallowFusion:
         parts = zip(lists, np.split(letters, np.cumsum(sizes)[:-1]), strict=True)
         bonuses = np.concatenate([each.bonuses_for(part, self.boost_weight) for each, part in parts])
         owners = np.repeat(np.arange(len(lists)), sizes)
-        return builder.phrase_trie(text, owners, len(lists), bonuses, self._words, self._letter_penalty)  # type: ignore[no-any-return]
+        as_rarest = self.lm_weight * (self._least_log_prob - UNKNOWN_LOG_PROB), self._letter_penalty
+        refund = as_rarest if self.mode & layout.WORD_LM and self._lexicon is None else (0.0, 0.0)
+        trie: Array = builder.phrase_trie(text, owners, len(lists), bonuses, self._words, refund)
+        return trie
 
     def on_device(self, tables: FusionTables, device: torch.device) -> FusionTables:
         """Tables that `prepare` made on the host. The model, and phrases that are still kept, are copied only once."""

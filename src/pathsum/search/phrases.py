@@ -13,6 +13,10 @@ Boost = Phrases | Iterable[Phrases | None]
 """Phrases for all utterances, or for each. A mapping gives each phrase its own bonus."""
 
 MAX_BONUS = 1000.0
+REWARDED_LETTERS = 10
+"""A longer phrase earns no more, or it would replace phrases that differ from it by a whole word."""
+SHORT_LIST = 100
+"""In a longer list each phrase is less likely to be said, and its bonus falls with the tenth root of the length."""
 
 
 class PhraseList(NamedTuple):
@@ -22,12 +26,17 @@ class PhraseList(NamedTuple):
     def bonuses_for(self, letters: NDArray[Any], weight: float) -> NDArray[np.float64]:
         """Those that were given, or else by each phrase's number of letters."""
         if self.bonuses is None:
-            return weight * letters.astype(np.float64)
-        pairs = zip(self.phrases, self.bonuses, strict=True)
-        bonuses = np.array([checks.as_float(f"boost[{phrase!r}]", bonus, -np.inf) for phrase, bonus in pairs])
-        for i in np.flatnonzero(abs(bonuses) > MAX_BONUS):
-            raise ValueError(f"boost[{self.phrases[i]!r}] is {bonuses[i]}, but must be within ±{MAX_BONUS:g}")
-        return bonuses
+            dilution = min(SHORT_LIST / max(len(letters), 1), 1.0) ** 0.1
+            return weight * dilution * letters.clip(max=REWARDED_LETTERS).astype(np.float64)
+        return np.array(self.bonuses, np.float64)
+
+
+def _as_bonus(name: str, phrase: str, given: Any) -> float:
+    if isinstance(given, float | int) and abs(given) <= MAX_BONUS:
+        return given
+    if abs(bonus := checks.as_float(f"{name}[{phrase!r}]", given, -np.inf)) > MAX_BONUS:
+        raise ValueError(f"{name}[{phrase!r}] is {bonus}, but must be within ±{MAX_BONUS:g}")
+    return bonus
 
 
 def _as_list(name: str, given: Any) -> PhraseList:
@@ -39,7 +48,9 @@ def _as_list(name: str, given: Any) -> PhraseList:
     except TypeError:
         wrong = next(phrase for phrase in phrases if not isinstance(phrase, str))
         raise TypeError(f"{name} must hold strings, not {wrong!r:.60}") from None
-    return PhraseList(phrases, tuple(given.values()) if isinstance(given, Mapping) else None)
+    if not isinstance(given, Mapping):
+        return PhraseList(phrases, None)
+    return PhraseList(phrases, tuple([_as_bonus(name, phrase, bonus) for phrase, bonus in given.items()]))
 
 
 def phrase_lists(boost: Boost | None, batch: int) -> tuple[tuple[PhraseList, ...], NDArray[np.int32]]:

@@ -24,6 +24,8 @@ from pathsum.kernels.fusion.layout import (
 
 SPACE = ord(" ")
 MAX_EVICTIONS = 500
+MAX_ADVANCE = 10.0
+"""Of a bonus, as look-ahead. With more, a match that is about to fail would push all else out of the beam."""
 
 
 @kernel
@@ -113,25 +115,27 @@ def _is_listed(words: Array, node: int) -> bool:
 
 @kernel
 def bonus_kernel(
-    text: Array, nodes: Array, bonuses: Array, letters: Array, words: Array, letter_penalty: float, floats: Array
+    text: Array, nodes: Array, bonuses: Array, letters: Array, words: Array, refund: tuple[float, float], floats: Array
 ) -> None:
     """Set each phrase's bonus, and spread it over its letters as look-ahead.
 
-    A phrase also gets back what its unknown words pay for their letters, at the letters where they pay it.
+    A phrase gets a `refund` for each word that the model lacks: so much, and so much for each letter, if that is a
+    gain. The look-ahead gives it at the letters where the word pays.
     """
-    entry, so_far, in_word, word, refund = 0, 0, 0, ROOT, 0.0
+    entry, so_far, in_word, word, refunded = 0, 0, 0, ROOT, 0.0
     for i in range(len(text)):
         so_far, in_word = so_far + LETTERS[text[i]], in_word + LETTERS[text[i]]
+        due = max(refund[0] + refund[1] * in_word, 0.0)
         if text[i] == 0 or text[i] == SPACE:
-            refund += 0.0 if _is_listed(words, word) else letter_penalty * in_word
+            refunded += 0.0 if _is_listed(words, word) else due
             in_word, word = 0, ROOT
-        elif word and letter_penalty:
+        elif word and (refund[0] or refund[1]):
             word = child(words, word, np.int64(text[i]), BASE)
         if text[i] == 0:
-            floats[nodes[i], BONUS] = bonuses[entry] + refund
-            entry, so_far, refund = entry + 1, 0, 0.0
+            floats[nodes[i], BONUS] = bonuses[entry] + refunded
+            entry, so_far, refunded = entry + 1, 0, 0.0
         else:
-            share = bonuses[entry] * so_far / letters[entry] + refund + (0.0 if word else letter_penalty * in_word)
+            share = min(bonuses[entry] * so_far / letters[entry], MAX_ADVANCE) + refunded + (0.0 if word else due)
             floats[nodes[i], LOOKAHEAD] = max(floats[nodes[i], LOOKAHEAD], share)
 
 
@@ -162,7 +166,7 @@ def link_kernel(text: Array, nodes: Array, positions: Array, parents: Array, tri
 
 
 def phrase_trie(
-    text: Array, lists: Array, num_lists: int, bonuses: Array, words: Array, letter_penalty: float
+    text: Array, lists: Array, num_lists: int, bonuses: Array, words: Array, refund: tuple[float, float]
 ) -> Array:
     """`lists` gives each phrase's list. No phrase is empty, and one space separates its words."""
     roots, ends = ROOT + lists, np.flatnonzero(text == 0)
@@ -170,7 +174,7 @@ def phrase_trie(
     every_root = np.arange(ROOT, ROOT + num_lists)
     trie[every_root, FALLBACK], trie[every_root, AFTER_BOUNDARY] = -every_root, every_root
     floats = trie.view(np.float32)
-    bonus_kernel(text, nodes, bonuses, count_letters(text), words.ravel(), letter_penalty, floats)
+    bonus_kernel(text, nodes, bonuses, count_letters(text), words.ravel(), refund, floats)
     link_kernel(text, nodes, np.append(0, ends + 1)[:-1], roots, trie, floats)
     return trie
 

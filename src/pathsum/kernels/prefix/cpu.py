@@ -15,7 +15,7 @@ from pathsum.kernels.common.cpu.memory import load, load_masked, load_scalar, st
 from pathsum.kernels.common.cpu.simd import ALL_LANES, WIDTH, maximum, movemask, reduce_max, splat
 from pathsum.kernels.fusion import cpu as fusion
 from pathsum.kernels.fusion.layout import FusionTables
-from pathsum.kernels.prefix.layout import CARRIED, COUNT, IS_NEW, MIX, ORIGIN, SLOT, STATE_BITS, Paths, SearchConfig
+from pathsum.kernels.prefix.layout import CARRIED, COUNT, IS_NEW, MIX, ORIGIN, SLOT, STATE_BITS, STATE_MASK, Paths, SearchConfig
 
 INF = math.inf
 NEGLIGIBLE = -37.0
@@ -114,7 +114,8 @@ def _rank(beam: Array, notes: Array, count: int, table: Array, handicap: float) 
         _clear(table)
         for slot in range(count):
             prefix, note = beam[slot], notes[slot]
-            note.signature = _mixed(prefix.context << 32 | prefix.token + 1, 0) ^ (prefix.word << 32) + prefix.phrase
+            ending = 2 * prefix.token + (prefix.token_score > prefix.blank_score)
+            note.signature = ((prefix.context << 32) + ending) * MIX + (prefix.word << 32) + prefix.phrase
             place = _place_of(table, notes.signature, note.signature)
             loser = rival = table[place]
             if rival >= 0 and note.rank <= notes[rival].rank:
@@ -184,7 +185,8 @@ def _frame(
         last_score = load_scalar(scores, at + max(beam[slot].token, 0))
         pointers[spare] = _stay(beam, notes, slot, blank_score, last_score, prefixes, spare)
         totals[spare] = _log_add(prefixes[spare].blank_score, prefixes[spare].token_score)
-        rank = np.float32(totals[spare] + beam[slot].fusion_score - notes[slot].handicap - best)
+        handicap = min(notes[slot].handicap, notes[notes[slot].parent if notes[slot].parent >= 0 else slot].handicap)
+        rank = np.float32(totals[spare] + beam[slot].fusion_score - handicap - best)
         if rank > -INF:
             kept, spare = _admit(ranks, order, kept, rank)
 
@@ -233,7 +235,7 @@ def _trace_back(
                 out[count, 0], out[count, 1], out[count, 2] = token, first_frame + frame, duration
                 out[count, 3], count, duration = confidence.view(np.int32), count + 1, 0
             pointers >>= STATE_BITS
-        state = pointers & (1 << STATE_BITS) - 1
+        state = pointers & STATE_MASK
     summary[COUNT], summary[ORIGIN], summary[CARRIED] = count, state, duration
 
 

@@ -28,6 +28,7 @@ NO_PREFIX, EMPTY_PREFIX = 0, 1
 MIX = 0x5851F42D4C957F2D
 
 STATE_BITS = 15
+STATE_MASK = (1 << STATE_BITS) - 1
 IS_NEW = 1 << 2 * STATE_BITS
 """A slot's back-pointers are one int32: the sources of its two states, and whether its token begins in this frame."""
 
