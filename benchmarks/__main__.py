@@ -29,6 +29,8 @@ JOBS = [
     "generate",
     "transducer_search",
     "ngram",
+    "ctc_search",
+    "ctc_errors",
     "wfst",
     "streaming",
     "sweep",

@@ -40,6 +40,20 @@ def kaldi_decoder():
     return _optional("kaldi_decoder", "Kaldi", "install kaldi-decoder and kaldifst")
 
 
+def torchaudio_decoders():
+    return _optional("torchaudio.models.decoder", "torchaudio", "install the one of torch's version")
+
+
+def pyctcdecode():
+    advice = "install kenlm and pygtrie, and pyctcdecode with --no-deps"
+    return _optional("kenlm", "pyctcdecode", advice) and _optional("pyctcdecode", "pyctcdecode", advice)
+
+
+def flashlight():
+    found = _optional("flashlight.lib.text.decoder.kenlm", "Flashlight", "install flashlight-text")
+    return found and importlib.import_module("flashlight.lib.text.dictionary") and sys.modules["flashlight.lib.text"]
+
+
 def ctc_segmentation():
     return _optional("ctc_segmentation", "ctc-segmentation", "install ctc-segmentation")
 

@@ -83,6 +83,13 @@ def _sweep_cells(row):
     return {"": row["case"], "layout": row["layout"], "size: time (the peer's ÷ ours)": times}
 
 
+def _error_cells(row):
+    (errors, missed), (tuning_errors, tuning_missed) = row["errors"]
+    counts = {"held out: word errors": errors, "rare words missed": missed, "other errors": errors - missed}
+    counts |= {"tuning half: word errors": tuning_errors, "rare missed": tuning_missed}
+    return {"model": row["case"], "search": row["search"]} | {title: str(count) for title, count in counts.items()}
+
+
 def _caption(run):
     return f"{run['hardware']}; {', '.join(f'{name} {version}' for name, version in run['versions'].items())}."
 
@@ -90,6 +97,7 @@ def _caption(run):
 def table(run):
     """One job on one device."""
     kinds = {"startup": _startup_cells, "host": _host_cells, "sweep": _sweep_cells, "joiner_sweep": _sweep_cells}
+    kinds |= {"ctc_errors": _error_cells}
     if own := kinds.get(run["job"]):
         lines = list(map(own, run["rows"]))
     else:

@@ -14,8 +14,8 @@ def prefix_search(scores, blank, beam_size):
         for token in np.argsort(-frame, kind="stable").tolist():
             for prefix, ends in beam.items() if token != blank else ():
                 source = ends[0] if prefix[-1:] == (token,) else np.logaddexp(*ends)
-                in_blank, in_token = found.get((*prefix, token), (-np.inf, -np.inf))
-                found[*prefix, token] = in_blank, np.logaddexp(in_token, source + frame[token])
+                in_blank, in_token = found.get(longer := (*prefix, token), (-np.inf, -np.inf))
+                found[longer] = in_blank, np.logaddexp(in_token, source + frame[token])
         best = sorted(found, key=lambda prefix: -np.float32(np.logaddexp(*found[prefix])))[:beam_size]
         beam = {prefix: found[prefix] for prefix in best if max(found[prefix]) > -np.inf}
     return [(list(prefix), np.logaddexp(*ends)) for prefix, ends in beam.items()]

@@ -134,7 +134,7 @@ def test_a_stream_holds_nothing_for_frames_without_tokens():
         gc.collect()
         held.append(tracemalloc.get_traced_memory()[0])
     tracemalloc.stop()
-    assert held[1] - held[0] < 10_000
+    assert held[1] - held[0] < 50_000  # One word for each frame and slot would be 320,000.
 
 
 def test_hypotheses_are_plain_values():

@@ -116,10 +116,6 @@ class CTCDecoder:
         return CTCStream(self, checks.int_in_range("batch_size", batch_size, 0), boost)
 
 
-def _rows_of(origin: Path, carried: int, tokens: Rows, b: int, slot: int, count: int) -> Rows:
-    return origin.extended(carried, tokens[b, slot, 0, :count][::-1]).rows()
-
-
 class CTCStream:
     """From `CTCDecoder.open`. However the frames are cut, `finish` gives what `decode` gives.
 
@@ -193,33 +189,33 @@ class CTCStream:
     def _extend_paths(self, paths: layout.Paths) -> None:
         for b, (summaries, tokens) in enumerate(zip(paths.summaries, paths.tokens, strict=True)):
             self._paths[b] = [
-                EMPTY
-                if origin < 0
-                else self._paths[b][origin].extended(carried, tokens[divmod(state, 2)][:count][::-1])
-                for state, (count, origin, carried) in enumerate(summaries.reshape(-1, 3).tolist())
+                _followed(self._paths[b], summary, tokens[divmod(state, 2)])
+                for state, summary in enumerate(summaries.reshape(-1, 3).tolist())
             ]
 
     def _hypotheses(self, last: layout.Paths | None) -> list[list[TimedHypothesis]]:
         """`last` is what the final chunk adds to the paths."""
-        beams, vocabulary = self._beams, self._decoder.vocabulary
+        beams, paths, vocabulary = self._beams, list(self._paths), self._decoder.vocabulary
         scores = np.logaddexp(beams["blank_score"], beams["token_score"]) + beams["fusion_score"]
-        summaries = (beams["token_score"] > beams["blank_score"] if last is None else last.summaries[:, :, 0]).tolist()
+        ends_in_token = beams["token_score"] > beams["blank_score"]
 
-        def hypothesis(b: int, slot: int, score: float) -> TimedHypothesis:
+        def rows(b: int, slot: int) -> Rows:
             if last is None:
-                return TimedHypothesis.deferred(self._paths[b][2 * slot + summaries[b][slot]].rows, score, vocabulary)
-            count, origin, carried = summaries[b][slot]
-            path = EMPTY if origin < 0 else self._paths[b][origin]
-            rows = functools.partial(_rows_of, path, carried, last.tokens, b, slot, count)
-            return TimedHypothesis.deferred(rows, score, vocabulary)
+                return paths[b][2 * slot + ends_in_token[b, slot]].rows()
+            return _followed(paths[b], last.summaries[b, slot, 0].tolist(), last.tokens[b, slot, 0]).rows()
 
+        deferred, partial, orders = TimedHypothesis.deferred, functools.partial, (-scores).argsort(kind="stable")
         return [
-            [hypothesis(b, slot, row[slot]) for slot in order if row[slot] > -math.inf]
-            or [_without_last_word(hypothesis(b, 0, row[0]), vocabulary)]
-            for b, (row, order) in enumerate(
-                zip(scores.tolist(), (-scores).argsort(kind="stable").tolist(), strict=True)
-            )
+            [deferred(partial(rows, b, slot), row[slot], vocabulary) for slot in order if row[slot] > -math.inf]
+            or [_without_last_word(deferred(partial(rows, b, 0), row[0], vocabulary), vocabulary)]
+            for b, (row, order) in enumerate(zip(scores.tolist(), orders.tolist(), strict=True))
         ]
+
+
+def _followed(paths: list[Path], summary: list[int], tokens: Rows) -> Path:
+    """One of the states' paths, with what a chunk adds to it."""
+    count, origin, carried = summary
+    return EMPTY if origin < 0 else paths[origin].extended(carried, tokens[:count][::-1])
 
 
 def _without_last_word(best: TimedHypothesis, vocabulary: Vocabulary) -> TimedHypothesis:

@@ -33,7 +33,7 @@ class Path(NamedTuple):
         while path is not None:
             pieces.append(path.own_rows())
             path = path.earlier
-        return np.concatenate(pieces[::-1])
+        return np.concatenate(pieces[::-1]) if len(pieces) > 1 else pieces[0]
 
     def extended(self, carried: int, rows: Rows) -> "Path":
         """Hold the last token for `carried` more frames, and then add a copy of `rows`."""

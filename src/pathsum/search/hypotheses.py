@@ -47,7 +47,8 @@ class TimedHypothesis:
         `rows()` has a row for each token, with the four fields. The confidence is a float32's bits.
         """
         hypothesis = object.__new__(TimedHypothesis)
-        vars(hypothesis).update(_rows=rows, score=score, vocabulary=vocabulary)
+        fields = hypothesis.__dict__
+        fields["_rows"], fields["score"], fields["vocabulary"] = rows, score, vocabulary
         return hypothesis
 
     if not TYPE_CHECKING:

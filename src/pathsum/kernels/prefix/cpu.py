@@ -11,11 +11,22 @@ from numba.cpython.unsafe.numbers import trailing_zeros
 from torch import Tensor
 
 from pathsum.kernels.common.cpu.launch import Array, flat, kernel, parallel_for, step
-from pathsum.kernels.common.cpu.memory import load, load_masked, load_scalar, store
+from pathsum.kernels.common.cpu.memory import AHEAD, load, load_masked, load_scalar, prefetch, store
 from pathsum.kernels.common.cpu.simd import ALL_LANES, WIDTH, maximum, movemask, reduce_max, splat
 from pathsum.kernels.fusion import cpu as fusion
 from pathsum.kernels.fusion.layout import FusionTables
-from pathsum.kernels.prefix.layout import CARRIED, COUNT, IS_NEW, MIX, ORIGIN, SLOT, STATE_BITS, STATE_MASK, Paths, SearchConfig
+from pathsum.kernels.prefix.layout import (
+    CARRIED,
+    COUNT,
+    IS_NEW,
+    MIX,
+    ORIGIN,
+    SLOT,
+    STATE_BITS,
+    STATE_MASK,
+    Paths,
+    SearchConfig,
+)
 
 INF = math.inf
 NEGLIGIBLE = -37.0
@@ -53,6 +64,7 @@ def _copy_row(scores: Array, at: int, count: int, row: Array) -> float:
     peaks, is_legal = splat(-INF, row), ALL_LANES
     for i in range(0, count, WIDTH):
         lanes = load(scores, at + i) if i + WIDTH <= count else load_masked(scores, at + i, count - i, -INF)
+        prefetch(scores, at + max(count, AHEAD) + i)  # Most likely a coming row.
         store(row, i, lanes)
         peaks, is_legal = maximum(lanes, peaks), is_legal & movemask(lanes < INF)
     return reduce_max(peaks) if is_legal == ALL_LANES else math.nan
@@ -178,7 +190,6 @@ def _frame(
 ) -> int:  # fmt: skip
     """Put the best candidates in order, and return how many there are. Ranks are relative to the best conceivable."""
     prefixes, totals, pointers, ranks, order = candidates
-    _find_relatives(beam, notes, count, table)
     best = _rank(beam, notes, count, table, config.handicap) + peak
     kept, spare, size, blank_score = 0, order[0], len(beam), load_scalar(scores, at + config.blank)
     for slot in range(count):
@@ -257,6 +268,7 @@ def search_kernel(
         for slot in range(size):
             notes[slot].total = _log_add(beam[slot].blank_score, beam[slot].token_score)
             count += notes[slot].total > -INF
+        has_changed = True
         for frame in range(length):
             at = b * batch_stride + frame * frame_stride
             peak = _copy_row(scores, at, num_tokens, row)
@@ -265,8 +277,12 @@ def search_kernel(
             if count == 0 or not peak > -INF:
                 count = 0
                 continue
-            count = _frame(scores, at, peak, row, beam, notes, count, candidates, table, tables, config)
+            if has_changed:
+                _find_relatives(beam, notes, count, table)
+            kept = _frame(scores, at, peak, row, beam, notes, count, candidates, table, tables, config)
+            has_changed, count = kept != count, kept
             for slot in range(count):
+                has_changed |= beam[slot].key != prefixes[order[slot]].key
                 beam[slot], notes[slot].total = prefixes[order[slot]], totals[order[slot]]
                 history[frame, slot, 0], history[frame, slot, 1] = pointers[order[slot]], beam[slot].token
 

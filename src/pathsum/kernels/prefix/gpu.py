@@ -1,7 +1,7 @@
 """The prefix search on a GPU. One launch takes every utterance through all its frames, and traces its paths back.
 
-A frame waits for the one before, so what counts is its latency. Hence each frame's best tokens are found beforehand, all
-at once; the beam stays in registers; and a frame's candidates are one tile, whose lookups wait for memory together.
+A frame waits for the one before, so what counts is its latency. Hence each frame's best tokens are found beforehand,
+all at once; the beam stays in registers; and a frame's candidates are one tile, whose lookups wait for memory together.
 """
 
 from typing import Any
@@ -55,7 +55,7 @@ def _store_beam(slots: tl.tensor, beam: "Any", exists: tl.tensor) -> None:
 
 @triton.jit
 def _compare_prefixes(beam: "Any", rank: tl.tensor, MODE: tl.constexpr) -> "Any":
-    """Each prefix's parent in the beam or −1, and whether a better prefix has the same future. One reduction does both."""
+    """Each prefix's parent in the beam or −1, and whether a better prefix has the same future, by one reduction."""
     blank_score, token_score, _, key, parent_key, token, context, word, phrase = beam
     slot, is_live = tl.arange(0, rank.shape[0]), rank > -INF
     is_parent = (parent_key[:, None] == key[None, :]) & is_live[:, None] & is_live[None, :]
@@ -126,7 +126,11 @@ def _pointer(source: tl.tensor, facts: tl.tensor, token: tl.tensor) -> tl.tensor
 def _fuse(beam: "Any", tokens: tl.tensor, is_tried: tl.tensor, tables: "Any", MODE: tl.constexpr) -> "Any":
     """Each candidate's score and state of shallow fusion. The tile is flat here, as Triton would have it for a load."""
     zeros = tl.zeros(is_tried.shape, tl.int32)
-    context, word, phrase = _flat(beam[6][:, None] + zeros), _flat(beam[7][:, None] + zeros), _flat(beam[8][:, None] + zeros)
+    context, word, phrase = (
+        _flat(beam[6][:, None] + zeros),
+        _flat(beam[7][:, None] + zeros),
+        _flat(beam[8][:, None] + zeros),
+    )
     change, context, word, phrase = fusion.advance(
         tables, context, word, phrase, _flat(tokens[None, :] + zeros), _flat(is_tried), MODE
     )
@@ -289,7 +293,8 @@ def launch(
 
 
 def search(
-    log_probs: Tensor, spans: NDArray[Any], beams: NDArray[Any], tables: FusionTables, config: SearchConfig, is_final: bool
+    log_probs: Tensor, spans: NDArray[Any], beams: NDArray[Any], tables: FusionTables, config: SearchConfig,
+    is_final: bool,
 ) -> Paths:  # fmt: skip
     """As on the CPU."""
     slots = torch.from_numpy(beams.view(np.int64).reshape(*beams.shape, len(layout.SLOT)))
