@@ -26,6 +26,7 @@ __all__ = [
     "nn",
     "otc_loss",
     "patch",
+    "patch_pipeline",
     "prune",
     "prune_ranges",
     "pruned_rnnt_loss",
@@ -44,6 +45,7 @@ _MODULES = {
     "pathsum.align.spans": ["TokenSpan", "merge_tokens"],
     "pathsum.align.transducer": ["rnnt_align"],
     "pathsum.integrations.patching": ["patch", "unpatch"],
+    "pathsum.integrations.pipelines": ["patch_pipeline"],
     "pathsum.losses.ctc": ["ctc_loss", "ctc_occupancy"],
     "pathsum.losses.mmi": ["mmi_loss"],
     "pathsum.losses.otc": ["otc_loss"],
@@ -66,6 +68,7 @@ if TYPE_CHECKING:
     from pathsum.align.spans import TokenSpan, merge_tokens
     from pathsum.align.transducer import rnnt_align
     from pathsum.integrations.patching import patch, unpatch
+    from pathsum.integrations.pipelines import patch_pipeline
     from pathsum.losses.ctc import ctc_loss, ctc_occupancy
     from pathsum.losses.mmi import mmi_loss
     from pathsum.losses.otc import otc_loss

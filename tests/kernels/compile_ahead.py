@@ -119,6 +119,21 @@ def transducer_search_calls():
     pathsum.kernels.load("transducer_search", torch.device("cuda")).select(beams, frames[0], None, config)
 
 
+def prefix_search_calls():
+    from pathsum.kernels.fusion import layout as fusion
+    from pathsum.kernels.prefix.layout import SearchConfig
+
+    longs, ints = torch.zeros(1, 32, 9, dtype=torch.long), torch.zeros(1, dtype=torch.int32)
+    for dtype, beam_size, mode in [
+        (torch.bfloat16, 16, fusion.WORD_LM | fusion.WORDS | fusion.PHRASES),
+        (torch.float64, 16, fusion.TOKEN_LM),
+        (torch.float32, 32, 0),
+    ]:
+        tables, scores = fusion.FusionTables(longs, ints, ints, ints, mode), torch.zeros(1, 0, 4, dtype=dtype)
+        kernels = pathsum.kernels.load("prefix", torch.device("cuda"))
+        kernels.launch(scores, longs, longs[:, :beam_size], tables, SearchConfig(0, 4, 1.0, 1.0), 1)
+
+
 def fsa_calls():
     small, large = (pathsum.fsa.Fsa.from_arcs(*torch.zeros(4, arcs), {0: 0.0}) for arcs in (1, 50_000))
     learnable = large.with_weights(large.weights.clone().requires_grad_())
@@ -150,6 +165,7 @@ def launches():
     for calls in (loss_calls, line_calls, joiner_calls, search_calls, ngram_calls, decoding_calls, fsa_calls):
         calls()
     transducer_search_calls()
+    prefix_search_calls()
     return {kernel: list(forms.values()) for kernel, forms in found.items()}
 
 

@@ -14,7 +14,7 @@ from pathsum.warmup import warm_up
 from pathsum.warmup.sample_inputs import SAMPLE_CALLS, Inputs
 
 CPU = torch.device("cpu")
-WITHOUT_KERNELS = {"patch", "unpatch", "merge_tokens", "prune", "prune_ranges"}
+WITHOUT_KERNELS = {"patch", "patch_pipeline", "unpatch", "merge_tokens", "prune", "prune_ranges"}
 every_function = pytest.mark.parametrize("function", SAMPLE_CALLS)
 
 

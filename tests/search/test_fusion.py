@@ -10,7 +10,7 @@ import torch
 from pathsum import kernels
 from pathsum.search import CTCDecoder, NgramLM
 from tests.reference.fusion import fusion_score
-from tests.spoken import log_likelihood, spoken
+from tests.spoken import log_likelihood, spoken, write_arpa
 
 LETTERS = ["", " ", *"abcdefghijklmnopqrstuvwxyz'-"]
 PIECES = ["", "▁a", "▁A", "n", "▁", "t", "▁at", ",", "▁t.a", "a", "▁an", "▁zq"]
@@ -18,14 +18,6 @@ UNIGRAMS = {"<s>": -99, "</s>": -1, "A": -0.7, "AN": -1.2, "AT": -1.4, "T": -3.9
 BIGRAMS = {"<s> A": -0.2, "A AN": -2.9, "AT A": -0.1, "AN </s>": -0.3, "AT CAP": -0.01}
 PHRASES = {"a": 1.0, "a a": 2.0, "A at": 3.0, "at a an": 0.5, "ant": 7.0, "zq a": 2.5, "t, a a": 4.0, "a zq": -1.0}
 WEIGHTS = {"lm_weight": 0.7, "word_bonus": 0.3, "unknown_penalty": 0.9}
-
-
-def write_arpa(path, unigrams, bigrams):
-    lines = ["\\data\\", f"ngram 1={len(unigrams)}", f"ngram 2={len(bigrams)}", "", "\\1-grams:"]
-    lines += [*(f"{score}\t{word}\t-0.25" for word, score in unigrams.items()), "", "\\2-grams:"]
-    lines += [*(f"{score}\t{words}" for words, score in bigrams.items()), "", "\\end\\", ""]
-    path.write_text("\n".join(lines), encoding="utf-8")
-    return path
 
 
 @pytest.fixture(scope="module")

@@ -26,7 +26,7 @@ from pathsum.losses.transducer.ranges import prune_ranges
 from pathsum.losses.transducer.simple import simple_rnnt_loss
 from pathsum.ops.logsumexp import logsumexp
 from pathsum.ops.topk import topk
-from pathsum.search import LinearJoiner, LSTMPredictor, TransducerDecoder
+from pathsum.search import CTCDecoder, LinearJoiner, LSTMPredictor, TransducerDecoder
 from pathsum.search.beam import beam_search
 from pathsum.search.step import beam_step
 from pathsum.text.ngram import NgramLM
@@ -224,17 +224,30 @@ def _transducer_decoder(inputs: Inputs) -> Call:
     return lambda: [torch.tensor([best.score for best, *_ in decoder.decode(frames, boost=["a"])])]
 
 
-def _ngram_lm(inputs: Inputs) -> Call:
-    """The model goes through a file, as a user's does."""
-    words = [f"w{i}" for i in range(inputs.vocabulary)]
+def _bigram_model(words: list[str]) -> NgramLM:
+    """It goes through a file, as a user's does."""
     unigrams = "".join(f"-1 {word} -0.5\n" for word in ["<s>", "</s>", *words])
     bigrams = "".join(f"-0.5 {word} {word}\n" for word in words)
     counts = f"ngram 1={len(words) + 2}\nngram 2={len(words)}"
     with tempfile.TemporaryDirectory(prefix="pathsum-") as folder:
         path = Path(folder, "lm.arpa")
         path.write_text(f"\\data\\\n{counts}\n\\1-grams:\n{unigrams}\\2-grams:\n{bigrams}\\end\\\n")
-        lm = NgramLM(path).to(inputs.device)
-    states, ids = torch.randint(len(words), (2, inputs.batch, inputs.labels), device=inputs.device)
+        return NgramLM(path)
+
+
+def _ctc_decoder(inputs: Inputs) -> Call:
+    """With and without a boosted word, which a GPU has different kernels for. `from_logits` adds a language model."""
+    tokens = ["", *(f"▁w{i}" for i in range(1, inputs.vocabulary))]
+    decoder = CTCDecoder(tokens, _bigram_model(["w1", "w2"]) if inputs.from_logits else None)
+    scores, lengths = inputs.scores(inputs.frames, inputs.vocabulary), inputs.lengths(inputs.frames)
+    return lambda: [
+        torch.tensor([best.score for best, *_ in decoder.decode(scores, lengths, boost)]) for boost in (None, ["w1"])
+    ]
+
+
+def _ngram_lm(inputs: Inputs) -> Call:
+    lm = _bigram_model([f"w{i}" for i in range(inputs.vocabulary)]).to(inputs.device)
+    states, ids = torch.randint(inputs.vocabulary, (2, inputs.batch, inputs.labels), device=inputs.device)
     return lambda: lm.advance(states, ids)
 
 
@@ -296,6 +309,7 @@ SAMPLE_CALLS: dict[str, Callable[[Inputs], Call]] = {
     "topk": _topk,
     "beam_step": _beam_step,
     "beam_search": _beam_search,
+    "search.CTCDecoder": _ctc_decoder,
     "search.TransducerDecoder": _transducer_decoder,
     "search.NgramLM": _ngram_lm,
     "wfst.Decoder": _decoder,
