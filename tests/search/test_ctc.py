@@ -87,6 +87,7 @@ def test_times_and_confidences_follow_the_likeliest_frames(device):
     assert best.words == [("aa", 2, 6, pytest.approx(1)), ("b", 7, 9, pytest.approx(0.6))]
 
 
+@pytest.mark.slow_if_interpreted
 def test_an_utterance_does_not_depend_on_its_batch_padding_or_strides(device):
     decoder, scores, lengths = CTCDecoder(LABELS), random_scores(5, 3, 5).to(device), [5, 0, 2]
     alone = [decoder.decode(scores[None, :length, b].contiguous())[0] for b, length in enumerate(lengths)]

@@ -45,7 +45,7 @@ def texts(decoder, scores, boost=None):
         (True, None, PHRASES),
         pytest.param(True, None, {}, marks=pytest.mark.slow_if_interpreted),
         pytest.param(False, None, PHRASES, marks=pytest.mark.slow_if_interpreted),
-        (True, ["a", "At", "an", "t", "zq", "ant"], PHRASES),
+        pytest.param(True, ["a", "At", "an", "t", "zq", "ant"], PHRASES, marks=pytest.mark.slow_if_interpreted),
         pytest.param(False, ["a", "at", "an", "t", "zq"], {}, marks=pytest.mark.slow_if_interpreted),
     ],
 )
@@ -86,9 +86,20 @@ def test_a_model_over_tokens_scores_each(device, tmp_path):
             assert each.score == pytest.approx(expected, abs=1e-4)
 
 
-def test_both_back_ends_prune_alike_and_streams_do_too(device, interpreted, lm, monkeypatch):
+@pytest.mark.parametrize("separator", ["|", "<space>"])
+def test_a_model_over_characters_may_name_the_separator_and_the_case_otherwise(tmp_path, separator):
+    unigrams = {"<s>": -99, "</s>": -1, "A": -0.5, "B": -0.7, separator: -0.9}
+    lm = NgramLM(write_arpa(tmp_path / "letters.arpa", unigrams, {f"A {separator}": -0.1}))
+    best = CTCDecoder(LETTERS, lm, lm_weight=1, word_bonus=0).decode(spoken(LETTERS, *"ba b"))[0][0]
+    assert best.score == pytest.approx(lm.score(["B", "A", separator, "B"]))
+    with pytest.raises(ValueError, match="lm is over another model's tokens"):
+        CTCDecoder(PIECES, lm)
+
+
+@pytest.mark.parametrize("beam_size", [12, pytest.param(50, marks=pytest.mark.slow)])
+def test_both_back_ends_prune_alike_and_streams_do_too(device, interpreted, lm, monkeypatch, beam_size):
     scores = (3 * torch.randn((1, 14, len(PIECES)) if interpreted else (8, 200, len(PIECES)))).log_softmax(-1)
-    decoder = CTCDecoder(PIECES, lm, beam_size=12, beam_threshold=11)
+    decoder = CTCDecoder(PIECES, lm, beam_size, beam_threshold=11)
     stream = decoder.open(len(scores), PHRASES)
     for chunk in scores.to(device).split(9, 1):
         stream.advance(chunk)

@@ -42,7 +42,8 @@ class CTCDecoder:
         beam_size: how many prefixes are kept, and so the most hypotheses.
         blank: its column. By default that of "" or of a usual name such as <pad>, or else one after the last token.
         lexicon: the only words allowed, or a file with one at the start of each line.
-        lm_weight, word_bonus: as above; pyctcdecode's `alpha` and `beta`.
+        lm_weight, word_bonus: as above; pyctcdecode's `alpha` and `beta`. By default the bonus is 0.8, or for a model
+            over tokens, 0.3 for each token.
         unknown_penalty: a word that `lm` lacks has a log-probability of −8, less this for each letter.
         boost_weight: a boosted phrase's bonus for each letter, up to ten letters. It is less in a list of over 100.
         beam_threshold: hypotheses further than this below the best are dropped. By default it is 7 + 10 ×
@@ -66,7 +67,7 @@ class CTCDecoder:
         blank: int | None = None,
         lexicon: fusion.Lexicon | None = None,
         lm_weight: float = fusion.LM_WEIGHT,
-        word_bonus: float = fusion.WORD_BONUS,
+        word_bonus: float | None = None,
         unknown_penalty: float = fusion.UNKNOWN_PENALTY,
         boost_weight: float = fusion.BOOST_WEIGHT,
         beam_threshold: float | None = None,
@@ -201,7 +202,7 @@ class CTCStream:
 
         def rows(b: int, slot: int) -> Rows:
             if last is None:
-                return paths[b][2 * slot + ends_in_token[b, slot]].rows()
+                return paths[b][2 * slot + bool(ends_in_token[b, slot])].rows()
             return _followed(paths[b], last.summaries[b, slot, 0].tolist(), last.tokens[b, slot, 0]).rows()
 
         deferred, partial, orders = TimedHypothesis.deferred, functools.partial, (-scores).argsort(kind="stable")

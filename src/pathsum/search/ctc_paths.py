@@ -40,6 +40,8 @@ class Path(NamedTuple):
         held = Path(self.earlier, self.piece, self.carried + carried) if carried else self
         if not len(rows):
             return held
+        if self is EMPTY:
+            return Path(None, rows.copy(), 0)
         if len(self.piece) < SHORT:
             return Path(self.earlier, np.concatenate([held.own_rows(), rows]), 0)
         return Path(held, rows.copy(), 0)

@@ -18,13 +18,15 @@ from pathsum.kernels.fusion.layout import FusionTables
 from pathsum.search.phrases import Boost, PhraseList, phrase_lists
 from pathsum.text.ngram import NgramLM
 from pathsum.text.spelling import Spelling
-from pathsum.text.vocabulary import Vocabulary, folded, is_marker
+from pathsum.text.vocabulary import SEPARATORS, Vocabulary, folded, is_marker
 
 LanguageModel = NgramLM | str | os.PathLike[str]
 Lexicon = Iterable[str] | str | os.PathLike[str]
 Array = NDArray[Any]
 
 LM_WEIGHT, WORD_BONUS, UNKNOWN_PENALTY, BOOST_WEIGHT = 0.3, 0.8, 1.5, 1.5
+TOKEN_BONUS = 0.3
+"""In place of WORD_BONUS, for a model over tokens."""
 UNKNOWN_LOG_PROB = -8.0
 """That of a word which the model lacks, before its letters are paid for."""
 MAX_TEXT_BYTES = 1 << 26
@@ -53,12 +55,17 @@ def _read_lexicon(lexicon: Lexicon) -> list[str]:
 
 def _is_over_tokens(lm: NgramLM, vocabulary: Vocabulary) -> bool:
     """Nearly all its words are tokens, and one of them marks where words begin or end."""
-    names = {folded(name): token for token, name in enumerate(vocabulary.names)}
-    tokens = [
-        names.get(folded(word)) for word in lm.words[: 2 * len(names) + 100] if not is_marker(word) or word in names
-    ]
-    marks_words = any(token in vocabulary.word_breaks for token in tokens)
-    return marks_words and tokens.count(None) <= len(tokens) // 10
+    columns = {folded(name): token for token, name in enumerate(vocabulary.names)}
+    if vocabulary.separator is not None:
+        columns = dict.fromkeys(SEPARATORS, vocabulary.separator) | columns
+    words = [word for word in lm.words[: 2 * len(columns) + 100] if not is_marker(word) or word in SEPARATORS]
+    tokens = [columns.get(folded(word)) for word in words]
+    if not vocabulary.word_breaks.isdisjoint(tokens) and tokens.count(None) <= len(tokens) // 10:
+        return True
+    are_characters = not set(words).isdisjoint(SEPARATORS) and all(len(w) == 1 or w in SEPARATORS for w in words)
+    if are_characters or sum(word[0] in "\u2581\u0120" for word in words) > len(words) // 4:
+        raise ValueError(f"lm is over another model's tokens, such as {words[-1]!r}: build it for these, or over words")
+    return False
 
 
 def _as_text(name: str, joined: bytes) -> Array:
@@ -77,12 +84,11 @@ class ShallowFusion:
         lexicon: Lexicon | None = None,
         *,
         lm_weight: float = LM_WEIGHT,
-        word_bonus: float = WORD_BONUS,
+        word_bonus: float | None = None,
         unknown_penalty: float = UNKNOWN_PENALTY,
         boost_weight: float = BOOST_WEIGHT,
     ) -> None:
         self.lm_weight = checks.as_float("lm_weight", lm_weight)
-        self.word_bonus = checks.as_float("word_bonus", word_bonus, -np.inf)
         self.unknown_penalty = checks.as_float("unknown_penalty", unknown_penalty)
         self.boost_weight = checks.as_float("boost_weight", boost_weight)
         if not isinstance(lm, NgramLM | str | os.PathLike | None):
@@ -91,6 +97,8 @@ class ShallowFusion:
         self.mode = 0
         if self.lm is not None:
             self.mode = layout.TOKEN_LM if _is_over_tokens(self.lm, vocabulary) else layout.WORD_LM
+        usual_bonus = TOKEN_BONUS if self.mode & layout.TOKEN_LM else WORD_BONUS
+        self.word_bonus = checks.as_float("word_bonus", usual_bonus if word_bonus is None else word_bonus, -np.inf)
         lm_words = self.lm.words if self.lm is not None and self.mode & layout.WORD_LM else ()
         listed = [word for word in _read_lexicon(lexicon) if not is_marker(word)] if lexicon is not None else None
         self.spelling = Spelling(vocabulary, any("-" in word.strip("-") for word in listed or lm_words))
@@ -152,6 +160,8 @@ class ShallowFusion:
         if self.lm is None or not self.mode & layout.TOKEN_LM:
             return [layout.UNSCORED] * len(self.vocabulary.names)
         ids = {folded(word): i for i, word in enumerate(self.lm.words)} | {w: i for i, w in enumerate(self.lm.words)}
+        if (separator := self.vocabulary.separator) is not None:
+            ids = {self.vocabulary.names[separator]: ids[name] for name in SEPARATORS if name in ids} | ids
         found = []
         for token, (name, segments) in enumerate(zip(self.vocabulary.names, self.spelling.segments, strict=True)):
             is_spoken = any(text for _, text in segments) or token in self.vocabulary.word_breaks

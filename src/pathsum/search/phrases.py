@@ -26,7 +26,7 @@ class PhraseList(NamedTuple):
     def bonuses_for(self, letters: NDArray[Any], weight: float) -> NDArray[np.float64]:
         """Those that were given, or else by each phrase's number of letters."""
         if self.bonuses is None:
-            dilution = min(SHORT_LIST / max(len(letters), 1), 1.0) ** 0.1
+            dilution: float = min(SHORT_LIST / max(len(letters), 1), 1.0) ** 0.1
             return weight * dilution * letters.clip(max=REWARDED_LETTERS).astype(np.float64)
         return np.array(self.bonuses, np.float64)
 

@@ -44,6 +44,7 @@ from pathsum.kernels.ngram.layout import EOS
 
 Tables = tuple[Array, Array, Array, Array, int]
 ZERO = np.float32(0)
+_long: Any = np.int64
 
 
 def open_tables(tables: FusionTables) -> Tables:
@@ -162,7 +163,7 @@ def advance(tables: Tables, context: int, word: int, phrase: int, token: int) ->
     The token must be one of the vocabulary's. The blank changes nothing.
     """
     lm, segments, words, phrases, mode = tables
-    context, word, phrase, segment = np.int64(context), np.int64(word), np.int64(phrase), np.int64(token)
+    context, word, phrase, segment = _long(context), _long(word), _long(phrase), _long(token)
     total = -_lookaheads(tables, word, phrase)
     token_word = int_at(segments, segment, TOKEN_WORD)
     if mode & TOKEN_LM and token_word != UNSCORED:
@@ -192,7 +193,7 @@ def advance(tables: Tables, context: int, word: int, phrase: int, token: int) ->
 def finish(tables: Tables, context: int, word: int, phrase: int) -> np.float32:
     """What the end of the utterance adds: it ends the word and the sentence, and takes back the look-ahead."""
     lm, _, words, _, mode = tables
-    score, context, _, _ = _boundary(tables, np.int64(context), np.int64(word), np.int64(phrase))
+    score, context, _, _ = _boundary(tables, _long(context), _long(word), _long(phrase))
     total = score - _lookaheads(tables, word, phrase)
     if mode & (WORD_LM | TOKEN_LM):
         total += _weighted_lookup(lm, words, context, lm[EOS])[0]

@@ -3,6 +3,7 @@
 import numpy as np
 
 from pathsum.kernels.common.cpu.launch import Array, kernel, step
+from pathsum.kernels.common.cpu.memory import prefetch
 from pathsum.kernels.fusion.cpu import child, end_phrase_word, extend_phrase, int_at, slots_of
 from pathsum.kernels.fusion.layout import (
     AFTER_BOUNDARY,
@@ -23,6 +24,7 @@ from pathsum.kernels.fusion.layout import (
 )
 
 SPACE = ord(" ")
+AHEAD = 16
 MAX_EVICTIONS = 500
 MAX_ADVANCE = 10.0
 """Of a bonus, as look-ahead. With more, a match that is about to fail would push all else out of the beam."""
@@ -31,20 +33,21 @@ MAX_ADVANCE = 10.0
 @kernel
 def number_kernel(text: Array, roots: Array, keys: Array, count: int, seen: Array, shift: int, nodes: Array) -> int:
     """Give each distinct prefix a node and a key, after the first `count`. `seen` is an empty hash table."""
-    entry, node = 0, roots[0]
+    by_byte, entry, key = np.empty(len(text), np.int64), 0, keys[roots[0]]
     for i in range(len(text)):
+        by_byte[i] = key = key * BASE + text[i] if text[i] else key
         if text[i] == 0:
             entry += 1
-            nodes[i], node = node, roots[min(entry, len(roots) - 1)]
-            continue
-        key = keys[node] * BASE + text[i]
-        slot = slots_of(key, shift)[0]
-        while seen[slot] and keys[seen[slot]] != key:
+            key = keys[roots[min(entry, len(roots) - 1)]]
+    for i in range(len(text)):
+        prefetch(seen, slots_of(by_byte[min(i + AHEAD, len(text) - 1)], shift)[0])
+        slot = slots_of(by_byte[i], shift)[0]
+        while seen[slot] and keys[seen[slot]] != by_byte[i]:
             slot = (slot + 1) & (len(seen) - 1)
         if not seen[slot]:
-            seen[slot], keys[count] = count, key
+            seen[slot], keys[count] = count, by_byte[i]
             count += 1
-        nodes[i] = node = seen[slot]
+        nodes[i] = seen[slot]
     return count
 
 
@@ -66,13 +69,12 @@ def place_kernel(keys: Array, slots: Array, shift: int) -> bool:
 
 
 def new_trie(text: Array, roots: Array, num_roots: int) -> tuple[Array, Array]:
-    """A trie with only its keys and slots filled, and the node that each byte leads to. Each entry has a root."""
+    """A trie with only its keys and slots filled, and the node that each byte leads to. No entry is empty."""
     count, nodes = ROOT + num_roots, np.empty(len(text), np.int32)
     keys = np.empty(count + len(text), np.int64)
     keys[:count] = np.arange(count) * MIX_1
-    if len(text):
-        bits = (3 * len(text) // 2).bit_length()
-        count = number_kernel(text, roots, keys, count, np.zeros(1 << bits, np.int32), 64 - bits, nodes)
+    bits = (3 * len(text) // 2).bit_length()
+    count = number_kernel(text, roots, keys, count, np.zeros(1 << bits, np.int32), 64 - bits, nodes)
     bits = max((9 * count // 4).bit_length(), 3)
     while True:
         trie = np.zeros((count + (1 << bits) // ROW, ROW), np.int32)
@@ -169,16 +171,20 @@ def phrase_trie(
     text: Array, lists: Array, num_lists: int, bonuses: Array, words: Array, refund: tuple[float, float]
 ) -> Array:
     """`lists` gives each phrase's list. No phrase is empty, and one space separates its words."""
-    roots, ends = ROOT + lists, np.flatnonzero(text == 0)
+    roots = ROOT + lists
     trie, nodes = new_trie(text, roots, num_lists)
     every_root = np.arange(ROOT, ROOT + num_lists)
     trie[every_root, FALLBACK], trie[every_root, AFTER_BOUNDARY] = -every_root, every_root
     floats = trie.view(np.float32)
     bonus_kernel(text, nodes, bonuses, count_letters(text), words.ravel(), refund, floats)
-    link_kernel(text, nodes, np.append(0, ends + 1)[:-1], roots, trie, floats)
+    link_kernel(text, nodes, _entry_starts(text), roots, trie, floats)
     return trie
 
 
 def count_letters(text: Array) -> Array:
     """Of each entry."""
-    return np.diff(LETTERS[text].cumsum()[text == 0], prepend=0)
+    return np.add.reduceat(LETTERS.take(text), _entry_starts(text), dtype=np.int32)
+
+
+def _entry_starts(text: Array) -> Array:
+    return np.append(0, np.flatnonzero(text == 0) + 1)[:-1]

@@ -108,9 +108,9 @@ def _clear(table: Array) -> None:
 def _find_relatives(beam: Array, notes: Array, count: int, table: Array) -> None:
     _clear(table)
     for slot in range(count):
-        table[_place_of(table, beam.key, beam[slot].key)], notes[slot].first_child = slot, -1
+        table[_place_of(table, beam["key"], beam[slot].key)], notes[slot].first_child = slot, -1
     for slot in range(count):
-        notes[slot].parent = parent = table[_place_of(table, beam.key, beam[slot].parent_key)]
+        parent = notes[slot].parent = table[_place_of(table, beam["key"], beam[slot].parent_key)]
         if parent >= 0:
             notes[slot].sibling, notes[parent].first_child = notes[parent].first_child, slot
 
@@ -128,7 +128,7 @@ def _rank(beam: Array, notes: Array, count: int, table: Array, handicap: float) 
             prefix, note = beam[slot], notes[slot]
             ending = 2 * prefix.token + (prefix.token_score > prefix.blank_score)
             note.signature = ((prefix.context << 32) + ending) * MIX + (prefix.word << 32) + prefix.phrase
-            place = _place_of(table, notes.signature, note.signature)
+            place = _place_of(table, notes["signature"], note.signature)
             loser = rival = table[place]
             if rival >= 0 and note.rank <= notes[rival].rank:
                 loser = slot

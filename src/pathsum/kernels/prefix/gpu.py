@@ -21,7 +21,7 @@ from pathsum.kernels.prefix import layout
 from pathsum.kernels.prefix.layout import Paths, SearchConfig
 from pathsum.kernels.topk.gpu import topk
 
-FIELDS = tl.constexpr(len(layout.SLOT))
+FIELDS = tl.constexpr(layout.FIELDS)
 MIX, IS_NEW = tl.constexpr(layout.MIX), tl.constexpr(layout.IS_NEW)
 STATE_BITS, STATE_MASK = tl.constexpr(layout.STATE_BITS), tl.constexpr(layout.STATE_MASK)
 COUNT, ORIGIN, CARRIED = map(tl.constexpr, (layout.COUNT, layout.ORIGIN, layout.CARRIED))
@@ -40,11 +40,12 @@ def _log_add(a: tl.tensor, b: tl.tensor, REAL: tl.constexpr) -> tl.tensor:
 def _load_beam(slots: tl.tensor, exists: tl.tensor) -> "Any":
     """The fields of `layout.SLOT`."""
     floats = slots.to(tl.pointer_type(tl.float64))
-    beam = tl.load(floats, exists, -INF), tl.load(floats + 1, exists, -INF), tl.load(floats + 2, exists, 0.0)
-    beam = beam + (tl.load(slots + 3, exists, 0), tl.load(slots + 4, exists, 0))
-    for i in tl.static_range(5, FIELDS):
-        beam = beam + (tl.load(slots + i, exists, 0).to(tl.int32),)  # type: ignore[assignment]
-    return beam
+    return (
+        tl.load(floats, exists, -INF), tl.load(floats + 1, exists, -INF), tl.load(floats + 2, exists, 0.0),
+        tl.load(slots + 3, exists, 0), tl.load(slots + 4, exists, 0), tl.load(slots + 5, exists, 0).to(tl.int32),
+        tl.load(slots + 6, exists, 0).to(tl.int32), tl.load(slots + 7, exists, 0).to(tl.int32),
+        tl.load(slots + 8, exists, 0).to(tl.int32),
+    )  # fmt: skip
 
 
 @triton.jit
@@ -297,7 +298,7 @@ def search(
     is_final: bool,
 ) -> Paths:  # fmt: skip
     """As on the CPU."""
-    slots = torch.from_numpy(beams.view(np.int64).reshape(*beams.shape, len(layout.SLOT)))
+    slots = torch.from_numpy(beams.view(np.int64).reshape(*beams.shape, layout.FIELDS))
     inputs = [each.to(log_probs.device, non_blocking=True) for each in (torch.from_numpy(spans), slots)]
     summaries, paths = launch(log_probs, inputs[0], inputs[1], tables, config, 1 if is_final else 2)
     found = summaries.cpu().numpy()

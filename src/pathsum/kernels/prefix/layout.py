@@ -22,9 +22,10 @@ SLOT = np.dtype(
     align=True,
 )
 """A prefix in the beam: its two states' log-probabilities, its last token or −1, and fusion's score and state."""
+FIELDS = SLOT.itemsize // 8
 
-NO_PREFIX, EMPTY_PREFIX = 0, 1
-"""The keys of the empty prefix's parent, and of that prefix."""
+EMPTY_PREFIX = 1
+"""Its key. Its parent's is 0."""
 MIX = 0x5851F42D4C957F2D
 
 STATE_BITS = 15
