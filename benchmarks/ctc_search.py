@@ -69,7 +69,7 @@ def run(meter, case):
     require(ours == best_texts(scores.cpu()), f"{case}, from the CPU's")
     if boost:
         calls["pathsum, a new list"] = lambda: best_texts(boost=[*boost[1:], "x" * (1 + next(turns) % 9)])
-    else:
+    elif title == "trigram":
         calls["pathsum, all hypotheses' words"] = lambda: [
             [each.words for each in found] for found in decoder.decode(scores, lengths)
         ]
