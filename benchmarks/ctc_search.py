@@ -73,9 +73,8 @@ def run(meter, case):
         calls["pathsum, all hypotheses' words"] = lambda: [
             [each.words for each in found] for found in decoder.decode(scores, lengths)
         ]
-    for name, call in (
-        _gpu_peers(title, clips.tokens, scores, decoder) if meter.on_gpu else _cpu_peers(title, clips)
-    ).items():
+    theirs = _gpu_peers(title, clips.tokens, scores, decoder) if meter.on_gpu else _cpu_peers(title, clips)
+    for name, call in theirs.items():
         pairs = zip(ours, call(), strict=True)
         alike = statistics.mean(difflib.SequenceMatcher(None, a.split(), b.split()).ratio() for a, b in pairs)
         require(alike > 0.85, f"{name} has only {alike:.0%} of our words in {case}")

@@ -33,13 +33,14 @@ class _Translation(dict[int, str]):
 
 
 class Spelling:
-    """Punctuation ends a word, except apostrophes and, with `keeps_hyphens`, hyphens.
+    """Punctuation ends a word, except apostrophes and, with `keeps_hyphens`, hyphens if the tokens have them.
 
     Unless the vocabulary has a separator, each character of Chinese or Japanese is a word.
     """
 
     def __init__(self, vocabulary: Vocabulary, keeps_hyphens: bool = False) -> None:
         self.vocabulary = vocabulary
+        keeps_hyphens &= any(b"-" in piece for piece in vocabulary.piece_bytes)
         self._translation = _Translation(_KEPT + "-" * keeps_hyphens, vocabulary.separator is None)
         self._pieces = [piece.decode(errors=_RAW_BYTES) for piece in vocabulary.piece_bytes]
         # Decomposed accents match however the tokens have them. But bytes spell what the model was trained on.
