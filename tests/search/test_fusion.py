@@ -157,7 +157,9 @@ def test_phrases_match_whatever_the_case_accents_and_punctuation(labels, said, p
 
 
 def test_hyphens_are_letters_if_the_model_has_them(tmp_path):
-    lm = NgramLM(write_arpa(tmp_path / "fr.arpa", {"<s>": -99, "</s>": -1, "peut-on": -1, "on": -1}, {"<s> peut-on": -0.5}))
+    lm = NgramLM(
+        write_arpa(tmp_path / "fr.arpa", {"<s>": -99, "</s>": -1, "peut-on": -1, "on": -1}, {"<s> peut-on": -0.5})
+    )
     best = CTCDecoder(LETTERS, lm, lm_weight=1, word_bonus=0).decode(spoken(LETTERS, *"peut-on"))[0][0]
     assert best.score == pytest.approx(lm.score("peut-on"))
     decoder, scores = CTCDecoder(LETTERS[:-1], lm), spoken(LETTERS[:-1], *"on on")

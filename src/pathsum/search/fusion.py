@@ -161,7 +161,8 @@ class ShallowFusion:
             return [layout.UNSCORED] * len(self.vocabulary.names)
         ids = {folded(word): i for i, word in enumerate(self.lm.words)} | {w: i for i, w in enumerate(self.lm.words)}
         if (separator := self.vocabulary.separator) is not None:
-            ids = {self.vocabulary.names[separator]: ids[name] for name in SEPARATORS if name in ids} | ids
+            for name in filter(ids.__contains__, SEPARATORS):
+                ids.setdefault(self.vocabulary.names[separator], ids[name])
         found = []
         for token, (name, segments) in enumerate(zip(self.vocabulary.names, self.spelling.segments, strict=True)):
             is_spoken = any(text for _, text in segments) or token in self.vocabulary.word_breaks
