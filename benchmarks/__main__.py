@@ -33,6 +33,7 @@ JOBS = [
     "ctc_errors",
     "wfst",
     "streaming",
+    "commands",
     "sweep",
     "joiner_sweep",
 ]
@@ -67,7 +68,7 @@ def run_job(name, device, cases):
     cases = cases or job.CASES
     rows = metered_rows(job, device, cases) if hasattr(job, "run") else job.rows(device, cases)
     packages = ["pathsum", "torch", "torchaudio", "triton" if device.type == "cuda" else "numba"]
-    packages += ["transformers"] * (name in ("generate", "training", "transducer_search"))
+    packages += ["transformers"] * (name in ("commands", "generate", "training", "transducer_search"))
     return {
         "version": 1,
         "device": device.type,
