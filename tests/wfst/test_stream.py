@@ -139,6 +139,26 @@ def test_skipping_blanks_keeps_a_lattice_level_in_a_silence(native):
     assert arcs[0] == arcs[1] > 0
 
 
+@pytest.mark.parametrize("noise", [0, 0.5])
+def test_a_lattice_stays_level_in_a_silence_and_keeps_its_texts(native, noise):
+    """Unlikely letters stay open too, and could have come at any frame. In the midst of it, A is almost heard."""
+    decoder = words_decoder({"CAT": 2, "CAP": 2, "A": 0, "SAT": 0}, native, beam=25, lattice_beam=6)
+    quiet = torch.where(frames("_ " * 500, TOKENS) == 0, -0.001, -20.0).expand(40, -1, -1).clone()
+    quiet[..., 1:] += noise * torch.randn(40, 500, len(TOKENS) - 1)
+    quiet[9, 100, TOKENS.index("A")], quiet[9, 101, TOKENS.index("|")] = -1, -2
+    chunks = [frames("C A T |", TOKENS), *quiet.split(1), frames("C A", TOKENS), *quiet.split(1), frames("P |", TOKENS)]
+    stream, sizes = decoder.open(), []
+    for chunk in chunks:
+        decoder.advance([stream], chunk.to(native))
+        sizes.append(sum(part.shape[1] for part in stream._buffers.host_links))
+    assert max(sizes[40] - sizes[20], sizes[81] - sizes[61]) < 500
+    found, (whole,) = stream.finish().lattice, decoder.decode(torch.cat(chunks, 1).to(native))
+    ours, expected = found.nbest(5), whole.lattice.nbest(5)
+    assert [(each.text, each.spans) for each in ours[:2]] == [(each.text, each.spans) for each in expected[:2]]
+    assert ours[1].text == "CAT A CAP"
+    assert [each.cost for each in ours] == pytest.approx([each.cost for each in expected], abs=1e-3)
+
+
 def test_an_ended_or_dropped_stream_frees_its_memory_at_once(native):
     decoder, scores = words_decoder({"A": 0}, native, lattice_beam=3), frames("A |", TOKENS).expand(3, -1, -1)
     streams = [decoder.open() for _ in range(3)]

@@ -146,7 +146,7 @@ class SearchBatch:
             released[waiting] += now["released"]
             self.context.hints.update(streams)
             has_ended = finish & is_done & (now["status"] == READY) & (now["link_capacity"] > 0)
-            self._prune_links(waiting[has_ended | ((now["status"] == LINKS_FULL) & (now["frame"] >= 0))])
+            self.prune_links(waiting[has_ended | ((now["status"] == LINKS_FULL) & (now["frame"] >= 0))])
             waiting = waiting[~is_done]
             self._grow_buffers(waiting, frames_before[~is_done])
         is_alive = streams["status"] == READY
@@ -172,7 +172,7 @@ class SearchBatch:
         _as_rows(self.streams)[which] = now = rows.cpu().numpy()
         return _records(now), steps.cpu().numpy()
 
-    def _prune_links(self, which: Array) -> None:
+    def prune_links(self, which: Array) -> None:
         """Prune some streams' links where they are, and bring the finalized ones to the host."""
         if not len(which):
             return

@@ -17,6 +17,7 @@ from pathsum import kernels
 from pathsum.kernels.wfst.layout import READY, STREAM, Paths
 from pathsum.wfst.fst import Array
 from pathsum.wfst.hypothesis import Hypothesis, check_width, hypotheses
+from pathsum.wfst.lattice import silence
 from pathsum.wfst.partials import Partial, Partials
 from pathsum.wfst.search import Buffers, Context, SearchBatch
 
@@ -87,6 +88,16 @@ def _gather(context: Context, streams: Sequence[Stream]) -> tuple[SearchBatch, A
     return SearchBatch(context, records, buffers), addresses
 
 
+def _thin_silences(batch: SearchBatch, speech_ends: Array, lengths: Array) -> None:
+    """Every so many frames, bring the links of a long silence to the host, and thin them there."""
+    frames, is_alive = batch.streams["frame"], batch.streams["status"] == READY
+    is_due = (frames - speech_ends > silence.MIN_FRAMES) & (frames % silence.SPARED_FRAMES < lengths)
+    batch.prune_links(due := np.flatnonzero(is_due & is_alive))
+    for index in due.tolist():
+        buffers = batch.stream_buffers[index]
+        buffers.host_links = silence.thinned(buffers.host_links, speech_ends[index], batch.context.graph)
+
+
 def advance(context: Context, streams: Sequence[Stream], scores: Tensor, lengths: Array) -> Partials:
     batch, addresses = _gather(context, streams)
     records, word_table = batch.streams, context.graph.word_table
@@ -102,6 +113,8 @@ def advance(context: Context, streams: Sequence[Stream], scores: Tensor, lengths
         kernels.on_host("wfst.cpu_paths").update_partials(
             records, best, released, word_table.alphabet.tables, tails, summary
         )
+        if context.lattice_beam is not None:
+            _thin_silences(batch, summary[2], lengths)
         _move_records(records, addresses, outward=True)
     except BaseException:  # The device may have moved on from what the records say.
         for stream in streams:

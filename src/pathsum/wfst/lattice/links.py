@@ -13,6 +13,7 @@ from pathsum.wfst.fst import Array, weights_of
 from pathsum.wfst.graph import Graph
 from pathsum.wfst.labels import WordTable
 from pathsum.wfst.lattice.raw import ROUNDING, RawLattice, Scales
+from pathsum.wfst.lattice.silence import nodes_of
 
 
 class DetachedLinks(NamedTuple):
@@ -52,9 +53,7 @@ class ForwardLinks:
         weights, scores = weights_of(arcs).astype(np.float64), links[layout.SCORE].view(np.float32).astype(np.float64)
         weights[is_end] = fst.finals[links[layout.ARC, is_end]] if self.reached_final else 0
         scores[is_end] = self.skipped_score
-        layers = np.cumsum(np.diff(groups >> 1, prepend=-2) != 0)
-        sources = (layers - 1 + (groups & 1)) << 32 | links[layout.SOURCE]
-        targets = layers << 32 | links[layout.TARGET]
+        sources, targets = nodes_of(links)
         labels, words = arcs[:, layout.ILABEL], arcs[:, layout.OLABEL]
         bonuses = self.boost.of_words(words) if self.boost else np.zeros(len(words))
         whole = RawLattice(groups, sources, targets, labels, words, weights, scores, bonuses).part(slice(None))
