@@ -29,7 +29,9 @@ SLACK_SECONDS = 0.25
 DRIFT_SECONDS, MAX_OVERLAP_SECONDS = 0.05, 1.0
 """How far a video's timestamps may stray from its samples before they are followed, and how far they may go back."""
 
-_PIECE_SAMPLES = 1 << 16
+_PIECE_SAMPLES = 1 << 19
+_PLAIN_PCM = {"pcm_s16le": ("<i2", 2.0**-15), "pcm_f32le": ("<f4", 1.0)}
+"""In a WAV file these are read as they lie, thirty times faster than in FFmpeg's small packets."""
 _VIDEO_FORMATS = ("matroska", "mov", "asf")
 """In these, timestamps may skip. In the others, that means that data is lost."""
 # Containers that hold their own samples. Playlists, which name other files and hosts, are left out.
@@ -77,15 +79,18 @@ def _choose_track(tracks: list[Any], wanted: int | str | None) -> int:
     return next((i for i in found if tracks[i].disposition & av.stream.Disposition.default), found[0])
 
 
-def _wav_data_bytes(head: bytes) -> int:
-    """By a walk through the RIFF chunks. A program that writes to a pipe cannot know the size, and puts a huge one."""
+def _wav_data(head: bytes) -> tuple[int, int]:
+    """Its offset and its size, by a walk through the RIFF chunks.
+
+    A program that writes to a pipe cannot know the size, and puts a huge one.
+    """
     at = 12
     while head.startswith(b"RIFF") and at + 8 <= len(head):
         name, size = struct.unpack_from("<4sI", head, at)
         if name == b"data":
-            return int(size) if size < 0x7FFF0000 else 0
+            return at + 8, int(size) if size < 0x7FFF0000 else 0
         at += 8 + size + size % 2
-    return 0
+    return 0, 0
 
 
 def _has_frame_count(head: bytes) -> bool:
@@ -94,10 +99,18 @@ def _has_frame_count(head: bytes) -> bool:
     return any(head.startswith((b"Xing", b"Info"), at + offset) for offset in (13, 21, 36))
 
 
+def _check_length(seconds: float) -> None:
+    if seconds > MAX_HOURS * 3600:
+        raise ValueError(f"is longer than a recording may be ({MAX_HOURS} hours): split it")
+
+
 class _Reader:
     """One channel of one track of an open file."""
 
-    def __init__(self, container: Any, head: bytes, channel: int | None, track: int | str | None) -> None:
+    def __init__(
+        self, container: Any, file: io.BufferedReader, head: bytes, channel: int | None, track: int | str | None
+    ) -> None:
+        self._file, self._data = file, _wav_data(head)
         self.container, self.tracks, self.channel = container, list(container.streams.audio), channel
         self.track = _choose_track(self.tracks, track)
         self.stream, self.format = self.tracks[self.track], container.format.name.split(",")[0]
@@ -107,10 +120,11 @@ class _Reader:
         # FFmpeg guesses some lengths from the file's size; those do not count.
         self.stated_seconds = 0.0
         if self.format == "wav" and (bit_rate := self.stream.codec_context.bit_rate):
-            self.stated_seconds = 8 * _wav_data_bytes(head) / bit_rate
+            self.stated_seconds = 8 * self._data[1] / bit_rate
         elif self.format in ("flac", "mov") or (self.format == "mp3" and _has_frame_count(head)):
             self.stated_seconds = float((self.stream.duration or 0) * self.stream.time_base)
-        self._check(self.stated_seconds, self.stream.codec_context.layout.nb_channels)
+        _check_length(self.stated_seconds)
+        self._check_channel(self.stream.codec_context.layout.nb_channels)
 
     @property
     def container_seconds(self) -> float:
@@ -127,9 +141,7 @@ class _Reader:
         shape = codec.sample_rate, round(self.seconds * codec.sample_rate), codec.layout.nb_channels
         return Recording(str(path), *shape, self.channel, track, tuple(self.holes))
 
-    def _check(self, seconds: float, channels: int) -> None:
-        if seconds > MAX_HOURS * 3600:
-            raise ValueError(f"is longer than a recording may be ({MAX_HOURS} hours): split it")
+    def _check_channel(self, channels: int) -> None:
         if self.channel is not None and not 0 <= self.channel < channels:
             raise ValueError(f"has no channel {self.channel}: it has {channels}, counted from 0")
 
@@ -168,45 +180,70 @@ class _Reader:
             if silence := round(late * frame.sample_rate) if abs(late) > tolerance else 0:
                 self.holes.append((round(self.seconds, 6), round(silence / frame.sample_rate, 6)))
             self.seconds += (silence + frame.samples) / frame.sample_rate
-            self._check(self.seconds, frame.layout.nb_channels)
+            _check_length(self.seconds)
             frame.pts = None
             yield frame, silence
 
-    def _mono(self, frames: Iterator[tuple[av.AudioFrame, int]], channels: int) -> Iterator[Samples]:
-        """For frames of one format."""
-        to_float, overlap = av.AudioResampler("flt", frame_size=_PIECE_SAMPLES), 0
+    def _one_channel(self, sides: Samples) -> Samples:
+        """Of channels × samples."""
+        if self.channel is None and len(sides) > 1:
+            mono = sum(sides[1:], sides[0]) / np.float32(len(sides))
+        else:
+            mono = np.ascontiguousarray(sides[self.channel or 0])
+        if not np.isfinite(mono).all():
+            raise ValueError("holds samples that are not finite numbers")
+        return mono
 
-        def convert(frame: av.AudioFrame | None) -> Iterator[Samples]:
+    def _mono(self, frames: Iterator[tuple[av.AudioFrame, int]], channels: int) -> Iterator[Samples]:
+        """For frames of one format. They are gathered first, because a frame costs more to convert than to decode."""
+        self._check_channel(channels)
+        gathered, to_float, overlap = av.AudioFifo(), av.AudioResampler("flt"), 0
+
+        def convert() -> Iterator[Samples]:
             nonlocal overlap
-            for floats in to_float.resample(frame):
-                sides = floats.to_ndarray().reshape(-1, channels).T
-                mono = sum(sides[1:], sides[0]) / np.float32(channels) if self.channel is None else sides[self.channel]
-                if not np.isfinite(mono).all():
-                    raise ValueError("holds samples that are not finite numbers")
-                yield np.ascontiguousarray(mono[overlap:])
-                overlap = max(overlap - len(mono), 0)
+            for floats in to_float.resample(gathered.read()) if gathered.samples else ():
+                yield self._one_channel(floats.to_ndarray().reshape(-1, channels).T)[overlap:]
+                overlap = max(overlap - floats.samples, 0)
 
         for frame, silence in frames:
-            if silence:
-                yield from convert(None)
-                to_float, overlap = av.AudioResampler("flt", frame_size=_PIECE_SAMPLES), overlap + max(-silence, 0)
+            if silence or gathered.samples >= _PIECE_SAMPLES:
+                yield from convert()
+                overlap += max(-silence, 0)
                 for done in range(0, silence, _PIECE_SAMPLES):
                     yield np.zeros(min(silence - done, _PIECE_SAMPLES), np.float32)
-            yield from convert(frame)
-        yield from convert(None)
+            gathered.write(frame)
+        yield from convert()
 
-    def pieces(self, rate: int | None) -> Iterator[Samples]:
-        """Joined recordings may change their rate or channels on the way."""
+    def _plain_pcm(self) -> Iterator[Samples]:
+        codec, (offset, left) = self.stream.codec_context, self._data
+        (kind, scale), channels = _PLAIN_PCM[codec.name], codec.layout.nb_channels
+        width = np.dtype(kind).itemsize * channels
+        self._file.seek(offset)
+        while count := len(data := self._file.read(min(left, _PIECE_SAMPLES * width))) // width:
+            left, self.seconds = left - len(data), self.seconds + count / codec.sample_rate
+            floats = np.multiply(np.frombuffer(data, kind, count * channels), scale, dtype=np.float32)
+            yield self._one_channel(floats.reshape(-1, channels).T)
+
+    def _stretches(self) -> Iterator[tuple[int, Iterator[Samples]]]:
+        """Each with its rate. Joined recordings may change their rate or channels on the way."""
 
         def kind(pair: tuple[av.AudioFrame, int]) -> tuple[int, int, str]:
             return pair[0].sample_rate, pair[0].layout.nb_channels, pair[0].format.name
 
-        for (given_rate, channels, _), frames in itertools.groupby(self._follow_clock(), kind):
+        codec = self.stream.codec_context
+        if self.stated_seconds and self.format == "wav" and codec.name in _PLAIN_PCM and self._file.seekable():
+            yield codec.sample_rate, self._plain_pcm()
+            return
+        for (rate, channels, _), frames in itertools.groupby(self._follow_clock(), kind):
+            yield rate, self._mono(frames, channels)
+
+    def pieces(self, rate: int | None) -> Iterator[Samples]:
+        for given_rate, pieces in self._stretches():
             if rate in (None, given_rate):
-                yield from self._mono(frames, channels)
+                yield from pieces
             else:
                 resampler = soxr.ResampleStream(given_rate, rate, 1)
-                yield from map(resampler.resample_chunk, self._mono(frames, channels))
+                yield from map(resampler.resample_chunk, pieces)
                 yield resampler.resample_chunk(np.zeros(0, np.float32), last=True)
         if self.seconds < (stated := self.stated_seconds) - SLACK_SECONDS:
             raise ValueError(f"is cut short or damaged: it should last {stated:.2f} s, but holds {self.seconds:.2f} s")
@@ -220,9 +257,12 @@ def _open(path: Path, channel: int | None, track: int | str | None) -> Iterator[
     with io.BufferedReader(io.FileIO(path), 1 << 16) as file:
         if not (head := file.peek()):
             raise ValueError(f"{path}: is empty")
+        # FFmpeg spends milliseconds on whether a WAV file's samples are really DTS, which one channel never is.
+        is_mono_wav = head.startswith(b"WAVEfmt ", 8) and head.startswith(b"\1\0", 22)
+        options = _OPEN["options"] | ({"max_probe_packets": "1"} if is_mono_wav else {})
         try:
-            with av.open(file, "r", **_OPEN) as container:
-                yield _Reader(container, head, channel, track)
+            with av.open(file, "r", **_OPEN | {"options": options}) as container:
+                yield _Reader(container, file, head, channel, track)
         except (av.FFmpegError, OSError):
             raise ValueError(f"{path}: is damaged, or is not audio (WAV, FLAC, MP3, Ogg, MP4 or MKV)") from None
         except ValueError as error:
