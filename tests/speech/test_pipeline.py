@@ -38,7 +38,7 @@ def test_windows_meet_in_pauses_however_the_samples_come():
 def test_without_a_pause_windows_overlap():
     found = bounds(sound((70, 0.1)))
     assert (found[0][0], found[-1][1], max(end - start for start, end in found) <= 22) == (0, 70, True)
-    assert [end - start for (_, end), (start, _) in itertools.pairwise(found)] == pytest.approx([4] * (len(found) - 1))
+    assert [end - start for (_, end), (start, _) in itertools.pairwise(found)] == pytest.approx([2] * (len(found) - 1))
 
 
 @pytest.mark.parametrize("level", [0, 0.001])
@@ -130,6 +130,21 @@ def test_a_bad_recording_fails_in_its_turn(transcriber):
         assert next(found).words
         with pytest.raises(ValueError, match=message):
             next(found)
+
+
+def test_a_window_whose_speech_a_transducer_missed_is_halved(tmp_path, monkeypatch):
+    transcriber = speech.Transcriber(models.saved(models.PARAKEETS["TDT"], tmp_path))
+    decoder, sizes = transcriber._recognizer._greedy, []
+
+    def deaf_to_long_windows(frames, lengths, boost, decode=decoder.decode):
+        sizes.extend(lengths)
+        return decode(frames, [length * (length < 100) for length in lengths])
+
+    monkeypatch.setattr(decoder, "decode", deaf_to_long_windows)
+    words = transcriber.transcribe(sound(*[(0.3, 0.1), (0.2, 0.01)] * 36), sample_rate=RATE).words
+    assert (words[0].start < 2, words[-1].end > 16, sizes[0]) == (True, True, 225)
+    sizes.clear()
+    assert (transcriber.transcribe(sound((18, 0.1)), sample_rate=RATE).words, sizes) == ((), [225])
 
 
 def test_words_keep_their_times_across_a_skipped_silence(transcriber):

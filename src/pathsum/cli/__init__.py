@@ -1,6 +1,7 @@
 """The `pathsum` command."""
 
 import argparse
+import gc
 import io
 import os
 import sys
@@ -20,6 +21,8 @@ def _never_fail_to_print() -> None:
 
 def main(words: Sequence[str] | None = None) -> int:
     _never_fail_to_print()
+    # Results are many small objects, and each full collection walks all of torch and transformers.
+    gc.set_threshold(50_000)
     parser = argparse.ArgumentParser("pathsum", description=pathsum.__doc__, allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"pathsum {pathsum.__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)

@@ -27,6 +27,8 @@ from pathsum.speech.text.parse import ParsedText
 from pathsum.speech.text.tokenize import Tokenizer, UnigramTokenizer
 from pathsum.speech.windows import MIN_SECONDS
 
+MAX_HOST_FRAMES = 5000
+
 
 @dataclasses.dataclass(frozen=True)
 class Alignment(AlignedText):
@@ -107,8 +109,9 @@ class ModelAligner:
         self.model, self._config, self._search = model, config, searches.greedy(model).decode
         self._letters = transducer_alignment.LetterTokenizer(model.vocabulary) if model.is_transducer else None
 
-    def pipeline(self) -> Pipeline:
-        return Pipeline(self.model, self._search)
+    def pipeline(self, *, for_clips: bool = False) -> Pipeline:
+        """A clip is aligned sooner on the host than a GPU's kernels are launched, and the GPU is busy with the model."""
+        return Pipeline(self.model, self._search, to_host=for_clips and not self.model.is_transducer)
 
     def task(self, text: ParsedText, expected: Audio) -> AlignmentTask:
         if expected.seconds:
@@ -120,6 +123,8 @@ class ModelAligner:
         """For a job that has been through the pipeline, and kept its frames."""
         _check_length(job.audio)
         task.audio = job.audio
+        if len(job.frames) > MAX_HOST_FRAMES:
+            job.frames = job.frames.to(self.model.device)
         if self._letters is None or not isinstance(self.model, ParakeetTransducer):
             return task.align(job.frames)
         heard = [each[0] for each in job.hypotheses]

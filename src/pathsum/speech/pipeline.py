@@ -100,13 +100,18 @@ class Job(Generic[Task]):
 
 @dataclasses.dataclass
 class _Entry:
-    """A window, which gives up its samples for its result; or the mark of a recording's end."""
+    """A window, which gives up its samples for its results; or the mark of a recording's end."""
 
     job: Job[Any]
     first: int = 0
     samples: Samples = dataclasses.field(default_factory=lambda: NO_SAMPLES)
-    result: tuple[Tensor, list[TimedHypothesis]] | None = None
+    results: list[tuple[int, Tensor, list[TimedHypothesis]]] = dataclasses.field(default_factory=list)
+    """The arguments of `Job.add`, for the window or for each of its parts."""
     is_end: bool = False
+
+    @property
+    def tokens(self) -> int:
+        return sum(len(found[0].tokens) for _, _, found in self.results)
 
 
 _Running = tuple[list[_Entry], Padded | None]
@@ -142,9 +147,13 @@ def _read_ahead(pools: Iterator[list[_Entry]]) -> Iterator[list[_Entry]]:
 
 
 class Pipeline:
-    """A batch shrinks where memory runs short, and a window that fails takes only its own recording with it."""
+    """A batch shrinks where memory runs short, and a window that fails takes only its own recording with it.
 
-    def __init__(self, model: Model, search: Search) -> None:
+    With `to_host`, each batch's frames come to the host in one copy, before the search.
+    """
+
+    def __init__(self, model: Model, search: Search, *, to_host: bool = False) -> None:
+        self._to_host = to_host
         self.model, self._search, self.batch_seconds = model, search, batch_seconds_on(device := model.device)
         if device.type == "cuda":
             cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
@@ -214,12 +223,17 @@ class Pipeline:
         model, clips, failure = self.model, [entry.samples for entry in batch], None
         try:
             frames = model.checked(clips, frames or model.encode(model.features(clips)))
+            frames = Padded(frames.values.cpu(), frames.lengths) if self._to_host else frames
             found = self._search(*frames)
         except _FAILURES as error:
             failure, frames = error.with_traceback(None), None  # The traceback holds the memory that is wanted.
         if frames is not None:
             for entry, rows, length, each in zip(batch, *frames, found, strict=True):
-                entry.result, entry.samples = (rows[:length], each), NO_SAMPLES
+                entry.results = [(entry.first, rows[:length], each)]
+            if model.is_transducer:
+                self._look_again(batch)
+            for entry in batch:
+                entry.samples = NO_SAMPLES
         elif len(batch) > 1:
             if isinstance(failure, torch.OutOfMemoryError | MemoryError):
                 seconds = len(batch) * len(batch[0].samples) / model.sample_rate
@@ -231,11 +245,23 @@ class Pipeline:
         else:
             batch[0].job.error = failure
 
+    def _look_again(self, batch: list[_Entry]) -> None:
+        """Parakeet now and then emits nothing for whole sentences. Such a window is halved, if that finds more."""
+        rate, hop, parts = self.model.sample_rate, self.model.hop, []
+        for entry in batch:
+            window, heard = windows.Window(entry.first, entry.samples), entry.results[0][2][0].frames
+            parts.append([_Entry(entry.job, *half) for half in windows.halves(window, heard, rate, hop)])
+        for again in self._batches([half for own in parts for half in own]):
+            self._finish(again, None)
+        for entry, own in zip(batch, parts, strict=True):
+            if sum(half.tokens for half in own) > entry.tokens:
+                entry.results = [result for half in own for result in half.results]
+
     def _deliver(self, waiting: collections.deque[_Entry]) -> Iterator[Job[Task]]:
         while waiting and (not len(waiting[0].samples) or waiting[0].job.error is not None):
             job = (entry := waiting.popleft()).job
-            if job.error is None and entry.result is not None:
-                job.add(self.model, entry.first, *entry.result)
+            for result in entry.results if job.error is None else ():
+                job.add(self.model, *result)
             if entry.is_end:
                 if job.error is None:
                     job.close(self.model)

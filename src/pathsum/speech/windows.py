@@ -1,6 +1,7 @@
 """Cutting audio into the windows that a model takes. Each begins on a whole frame, so times do not drift."""
 
-from collections.abc import Iterable, Iterator
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +17,8 @@ BLOCK_SECONDS, PAUSE_BLOCKS, PAUSE_DB = 0.08, 7, 12.0
 """Levels are measured by blocks. A pause is the quietest run of so many, and its middle lies this far below speech."""
 SILENCE_SECONDS, SILENCE_DB, STEADY_DB, FLOOR_DB = 4.0, 30.0, 8.0, -80.0
 """Silence lasts this long. It is steady and far below the loudest sound so far, or else under the floor."""
+HOLE_SECONDS = 2.5
+"""So long a stretch of speech without a token was missed."""
 
 Levels = NDArray[np.float32]
 
@@ -46,6 +49,10 @@ class _Buffer:
         self._held, self.first = self._held[frames * self._hop :], self.first + frames
 
 
+def _block_frames(rate: int, hop: int) -> int:
+    return max(round(BLOCK_SECONDS * rate / hop), 1)
+
+
 def _levels(samples: Samples, block: int) -> Levels:
     """In decibels of full scale."""
     blocks = samples[: len(samples) // block * block].reshape(-1, block)
@@ -68,9 +75,10 @@ def _quietest(levels: Levels, low: int, high: int) -> tuple[int, bool]:
 def at_pauses(pieces: Iterable[Samples], rate: int, hop: int) -> Iterator[Window]:
     """A recording as utterances, without its long silences. Where no pause is found, two windows overlap.
 
-    The windows do not depend on how the samples were divided into pieces.
+    Each begins at a quiet point, for Parakeet may hear nothing in one that begins inside a word. They do not
+    depend on how the samples were divided into pieces.
     """
-    frames = max(round(BLOCK_SECONDS * rate / hop), 1)
+    frames = _block_frames(rate, hop)
     block, buffer, loudest = frames * hop, _Buffer(pieces, hop), -np.inf
     low, high, context, silence = (
         round(seconds * rate / block) for seconds in (EARLIEST_CUT, LATEST_CUT, CONTEXT_SECONDS, SILENCE_SECONDS)
@@ -88,7 +96,25 @@ def at_pauses(pieces: Iterable[Samples], rate: int, hop: int) -> Iterator[Window
         else:
             at, is_pause = _quietest(levels, low, high)
             yield Window(buffer.first, samples[: (at + context * (not is_pause)) * block])
-            buffer.drop((at - context * (not is_pause)) * frames)
+            buffer.drop(at * frames)
+
+
+def halves(window: Window, heard: Sequence[int], rate: int, hop: int) -> list[Window]:
+    """Two windows in place of one in which speech seems to have been missed, or else none.
+
+    `heard` has the frames of its tokens. Speech is sound that is loud for this window, and whose level keeps changing.
+    """
+    edges, (first, samples) = [0, *heard, len(window.samples) // hop], window
+    holes = [(start, end) for start, end in itertools.pairwise(edges) if (end - start) * hop >= HOLE_SECONDS * rate]
+    if not holes or len(samples) < 2 * HOLE_SECONDS * rate:
+        return []
+    frames = _block_frames(rate, hop)
+    levels = _levels(samples, frames * hop)
+    ranges = (np.percentile(levels[start // frames : end // frames], [10, 70]) for start, end in holes)
+    if not any(loud > max(quiet + STEADY_DB, np.percentile(levels, 80) - SILENCE_DB / 2) for quiet, loud in ranges):
+        return []
+    at = _quietest(levels, len(levels) // 4, len(levels) * 3 // 4)[0] * frames
+    return [Window(first, samples[: at * hop]), Window(first + at, samples[at * hop :])]
 
 
 def sliding(

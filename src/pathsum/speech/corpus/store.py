@@ -8,7 +8,7 @@ import json
 import os
 import re
 import stat
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -99,6 +99,11 @@ class Store:
     def _path(self, name: str, ending: str = ".json") -> Path:
         return self.folder / (self._stems[name] + ending)
 
+    def _existing(self, name: str, endings: Iterable[str]) -> list[Path]:
+        """Most do not exist, and a `Path` costs more to make than to look for."""
+        stem = os.path.join(self.folder, self._stems[name])
+        return [Path(stem + ending) for ending in endings if os.access(stem + ending, os.F_OK)]
+
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
         """One run at a time. The system lifts the lock of a run that is killed."""
@@ -153,7 +158,7 @@ class Store:
             inputs = self._source, item.audio, item.text if isinstance(item.text, Path) else None
             if content := self._brief(result := self._path(item.name)):
                 native.check_version(content.get("version"), result)
-            for path in filter(Path.exists, (self._path(item.name, ending) for ending in (".json", *self._endings))):
+            for path in self._existing(item.name, (".json", *self._endings)):
                 if path == result:
                     is_safe = content is not None and (self._is_current(item.name, content) or _is_intact(result))
                 else:
@@ -192,7 +197,7 @@ class Store:
         return list(map(str, brief["warnings"] or ()))
 
     def _remove_stale(self, item: Item) -> None:
-        for path in (_aside(self._path(item.name, ending)) for ending in (".json", *self._all_endings)):
+        for path in self._existing(item.name, [ending + STALE for ending in (".json", *self._all_endings)]):
             content = _read(path, "fingerprint")
             if writing.is_ours(path) or (content and (self._overwrite or _is_unedited(content))):
                 path.unlink()
@@ -205,7 +210,7 @@ class Store:
 
     def save(self, item: Item, alignment: AlignedText) -> None:
         (path := self._path(item.name)).parent.mkdir(parents=True, exist_ok=True)
-        for other in filter(writing.is_ours, (self._path(item.name, ending) for ending in self._all_endings)):
+        for other in filter(writing.is_ours, self._existing(item.name, self._all_endings)):
             other.unlink()
         content = native.to_json(alignment, path.parent)
         content |= {"name": item.name, "corpus": self._corpus, "fingerprint": self._fingerprints[item.name]}

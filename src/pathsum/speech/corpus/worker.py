@@ -113,7 +113,7 @@ class Worker:
                 yield from (self._job(item, whole) for item in items)
 
     def align(self, batches: Iterable[Batch]) -> Generator[Outcome, None, None]:
-        for job in self._aligner.pipeline().run(map(self._jobs, batches)):
+        for job in self._aligner.pipeline(for_clips=True).run(map(self._jobs, batches)):
             item, task = job.task
             try:
                 if job.error is not None or task is None:
