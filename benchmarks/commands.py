@@ -224,8 +224,9 @@ def write_corpus(model, folder, count):
 def _align_corpus(meter, case, folder):
     (model, _), runs = wav2vec2(meter.device), itertools.count()
     paths, seconds, words = write_corpus(model, folder / "in", SIZES[meter.device.type][1])
+    few = write_corpus(model, folder / "few", min(len(paths), 40))[0]
+    command(model, "align-corpus", folder / "few", "-o", folder / "warm")
     calls = {"pathsum": lambda: command(model, "align-corpus", folder / "in", "-o", folder / str(next(runs)))}
-    calls["pathsum"]()
     (alone := model_alone(model, seconds))()
 
     def peer(paths=paths):
@@ -233,8 +234,8 @@ def _align_corpus(meter, case, folder):
             torchaudio_recipe(model, path, path.with_suffix(".txt"), folder / f"{path.stem}.json")
 
     if torchaudio_functional():
-        peer(paths[:40])
-        _require_same_starts(*(each / f"{paths[:40][-1].stem}.json" for each in (folder / "0", folder)))
+        peer(few)
+        _require_same_starts(*(each / f"{few[-1].stem}.json" for each in (folder / "warm", folder)))
         calls["torchaudio"] = peer
     return meter.row(case, (len(paths), seconds, words), None, calls | {"the model alone": alone})
 
