@@ -107,8 +107,8 @@ def write(path, samples):
 def command(model, *words):
     """Returns what it prints."""
     with (
-        mock.patch("pathsum.speech.models.families.load", lambda *_: model),
-        mock.patch("pathsum.speech.models.hub.revision_of", lambda _: 0),
+        mock.patch("pathsum.speech.models.families.load", return_value=model),
+        mock.patch("pathsum.speech.models.hub.revision_of", return_value=0),
         contextlib.redirect_stdout(io.StringIO()) as printed,
     ):
         require(main([*map(str, words), "--device", str(model.device)]) == 0, f"{words[0]} failed")

@@ -126,7 +126,10 @@ def test_a_line_is_a_sentence():
 
 
 def test_a_language_model_and_phrases_need_no_graph(silly, tmp_path, monkeypatch, capsys):
-    said, words = read_clips(silly.parents[2])[SILLY].text, "<s> </s> you don't meen that thought me so silly".split()
+    said, words = (
+        read_clips(silly.parents[2])[SILLY].text,
+        ["<s>", "</s>", "you", "don't", "meen", "that", "thought", "me", "so", "silly"],
+    )
     (lm := tmp_path / "lm").write_text(
         "\\data\\\nngram 1=12\n\\1-grams:\n-30 mean\n" + "".join(f"-1 {word}\n" for word in [*words, "a"]) + "\\end\\\n"
     )

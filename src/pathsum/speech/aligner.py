@@ -110,7 +110,7 @@ class ModelAligner:
         self._letters = transducer_alignment.LetterTokenizer(model.vocabulary) if model.is_transducer else None
 
     def pipeline(self, *, for_clips: bool = False) -> Pipeline:
-        """A clip is aligned sooner on the host than a GPU's kernels are launched, and the GPU is busy with the model."""
+        """The host aligns a clip sooner than it launches a GPU's kernels, and need not wait for the model's."""
         return Pipeline(self.model, self._search, to_host=for_clips and not self.model.is_transducer)
 
     def task(self, text: ParsedText, expected: Audio) -> AlignmentTask:

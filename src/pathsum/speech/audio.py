@@ -8,7 +8,7 @@ import os
 import struct
 from collections.abc import Generator, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import av
 import numpy as np
@@ -108,7 +108,7 @@ class _Reader:
     """One channel of one track of an open file."""
 
     def __init__(
-        self, container: Any, file: io.BufferedReader, head: bytes, channel: int | None, track: int | str | None
+        self, container: Any, file: BinaryIO, head: bytes, channel: int | None, track: int | str | None
     ) -> None:
         self._file, self._data = file, _wav_data(head)
         self.container, self.tracks, self.channel = container, list(container.streams.audio), channel
@@ -187,7 +187,7 @@ class _Reader:
     def _one_channel(self, sides: Samples) -> Samples:
         """Of channels × samples."""
         if self.channel is None and len(sides) > 1:
-            mono = sum(sides[1:], sides[0]) / np.float32(len(sides))
+            mono: Samples = sum(sides[1:], sides[0]) / np.float32(len(sides))
         else:
             mono = np.ascontiguousarray(sides[self.channel or 0])
         if not np.isfinite(mono).all():
@@ -202,7 +202,7 @@ class _Reader:
         def convert() -> Iterator[Samples]:
             nonlocal overlap
             for floats in to_float.resample(gathered.read()) if gathered.samples else ():
-                yield self._one_channel(floats.to_ndarray().reshape(-1, channels).T)[overlap:]
+                yield self._one_channel(np.asarray(floats.to_ndarray(), np.float32).reshape(-1, channels).T)[overlap:]
                 overlap = max(overlap - floats.samples, 0)
 
         for frame, silence in frames:

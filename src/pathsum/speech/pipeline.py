@@ -45,7 +45,8 @@ class Job(Generic[Task]):
         self, task: Task, source: Source | Exception, *, keeps_frames: bool = False, progress: Progress | None = None
     ) -> None:
         self.task, self._keeps_frames, self._progress = task, keeps_frames, progress or (lambda *_: None)
-        self._source, self.error = (None, source) if isinstance(source, Exception) else (source, None)
+        self._source = source if isinstance(source, Source) else None
+        self.error = source if isinstance(source, Exception) else None
         self.audio = self._source.expected if self._source else Audio("", NO_SAMPLES, 0.0, 0.0)
         self.hypotheses: list[list[TimedHypothesis]] = []
         """For each window, in the recording's frames. Windows share no token."""

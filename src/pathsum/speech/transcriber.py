@@ -116,7 +116,7 @@ class Recognizer:
             decoder.advance([stream := decoder.open(boost=boost)], job.frames[None])
             emissions = decoding.Emissions(job.frames, model.vocabulary, *clock)
             found = decoding.graph_transcript(emissions, decoder.graph, stream.finish(), audio.name)
-        times = {"start": audio.start, "end": round(audio.start + audio.seconds, 6)}
+        times: dict[str, Any] = {"start": audio.start, "end": round(audio.start + audio.seconds, 6)}
         return dataclasses.replace(found, warnings=audio.warnings, audio=audio.recording, **times)
 
 

@@ -222,7 +222,7 @@ class Lattice:
             starts, ends = SUBFRAMES * found.frames, SUBFRAMES * (found.frames + found.durations.clip(1))
             columns = band.labels, starts, ends, np.exp(found.log_probs), found.regrets
             rows = zip(*(column.tolist() for column in columns), strict=True)
-        flat = []
+        flat: list[tuple[Any, ...]] = []
         for path, own in zip(placed, tokens, strict=True):
             if not (spoken := [row for row in itertools.islice(rows, len(own)) if is_spoken(pieces[row[0]])]):
                 path.chosen, spoken = WILDCARD, [(0, path.spans[0].start, path.spans[-1].end, 0.0, 0.0)]

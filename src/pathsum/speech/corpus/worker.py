@@ -18,7 +18,7 @@ from pathsum.speech.transcriber import Boost, Recognizer
 CPU_BATCH_SECONDS = 80.0
 """Of a batch of items, which one worker takes. A GPU's are as long as its model's."""
 SORT_BUFFER = 1024
-"""Recordings. Reading this many headers takes about a second, so the work starts at once."""
+"""Recordings, which are sorted by length among themselves."""
 MAX_OVERSHOOT = 0.5
 """The seconds by which a segment may pass its recording's end, as in Kaldi."""
 
@@ -43,11 +43,15 @@ class WorkerConfig:
         return chosen + [self.dtype] * (self.dtype is not None)
 
 
-def _seconds(path: Path) -> float:
+def _seconds(path: Path, rates: dict[str, float]) -> float:
+    """Roughly, from its size. `rates` has the seconds in a byte, from the first file with each ending."""
     try:
-        return audio.probe(path)
+        size = max(path.stat().st_size, 1)
+        if not rates.get(path.suffix):
+            rates[path.suffix] = audio.probe(path) / size
     except (OSError, ValueError):  # The worker meets it again, and names the cause.
         return 0.0
+    return size * rates[path.suffix]
 
 
 def by_recording(items: Iterable[Item]) -> list[list[Item]]:
@@ -61,9 +65,10 @@ def by_recording(items: Iterable[Item]) -> list[list[Item]]:
 def batches_of(items: Iterable[Item], device: str | None) -> Iterator[Batch]:
     on_gpu = torch.cuda.is_available() if device is None else device.startswith("cuda")
     groups, limit = by_recording(items), pipeline.GPU_BATCH_SECONDS if on_gpu else CPU_BATCH_SECONDS
+    rates: dict[str, float] = {}
     for first in range(0, len(groups), SORT_BUFFER):
         some = groups[first : first + SORT_BUFFER]
-        for batch in pipeline.batches([max(_seconds(group[0].audio), 0.5) for group in some], limit):
+        for batch in pipeline.batches([max(_seconds(group[0].audio, rates), 0.5) for group in some], limit):
             yield [item for i in batch for item in some[i]]
 
 
@@ -108,7 +113,7 @@ class Worker:
                 if len(items) > 1 or first.start or first.end is not None:
                     whole = audio.read(first.audio, self._rate, first.channel, self._config.track)
             except Exception as error:
-                yield from (Job((item, None), error) for item in items)
+                yield from (_AlignmentJob((item, None), error) for item in items)
             else:
                 yield from (self._job(item, whole) for item in items)
 
