@@ -1,10 +1,10 @@
 """Breaking a text into cues that can be read, and timing them."""
 
+import bisect
 import dataclasses
 import itertools
 import math
 import unicodedata
-from collections.abc import Iterator
 
 from pathsum.speech.formats.display import DisplayWord, Pauses, is_unspoken, lines_of
 from pathsum.speech.results import AlignedText, Line
@@ -42,6 +42,7 @@ class _LineBreaker:
     def __init__(self, words: list[DisplayWord]) -> None:
         self.words = words
         self.edges = list(itertools.accumulate((len(w.before) + _columns(w.text) for w in words), initial=0))
+        self.times = [(w.word.start, w.word.end) if w.is_timed else None for w in words]
         self.costs = [0.0, *itertools.starmap(self._break_cost, itertools.pairwise(words)), 0.0]
 
     @staticmethod
@@ -60,32 +61,40 @@ class _LineBreaker:
         fits = itertools.takewhile(lambda i: self._width(first, i) <= ROW_COLUMNS, range(first + 1, last))
         return [i for i in fits if self._width(i, last) <= ROW_COLUMNS]
 
-    def _ends(self, first: int) -> Iterator[tuple[int, bool]]:
-        """Each place where a cue from `first` may end, and whether it holds a word with times."""
-        start, end, row, rows = math.inf, math.inf, first, 1
-        for last in range(first + 1, min(first + _MAX_WORDS, len(self.words)) + 1):
-            shown = self.words[last - 1]
-            if self._width(row, last) > ROW_COLUMNS:
-                row, rows = last - 1, rows + 1 + (self._width(last - 1, last) > ROW_COLUMNS)
-            is_late = shown.word.end - start > MAX_SECONDS - LEAD - TAIL or shown.word.start - end > MAX_PAUSE
-            if last > first + 1 and (rows > 2 or (shown.is_timed and is_late)):
-                return
-            if shown.is_timed:
-                start, end = min(start, shown.word.start), shown.word.end
-            yield last, start < math.inf
+    def _last_fit(self, first: int) -> int:
+        """The end of the longest row from this word, which may be too long by itself."""
+        limit = ROW_COLUMNS + self.edges[first] + len(self.words[first].before)
+        return max(bisect.bisect_right(self.edges, limit) - 1, first + 1)
+
+    def _ends(self, first: int) -> tuple[int, int]:
+        """The last place where a cue from `first` may end, and the first where it holds a word with times."""
+        count, latest = len(self.words), self._last_fit(first)
+        if latest < count and self._width(first, first + 1) <= ROW_COLUMNS >= self._width(latest, latest + 1):
+            latest = self._last_fit(latest)
+        latest, start, end, timed = min(latest, first + _MAX_WORDS), math.inf, math.inf, count + 1
+        for i, times in enumerate(self.times[first:latest], first):
+            if times:
+                if i > first and (times[1] - start > MAX_SECONDS - LEAD - TAIL or times[0] - end > MAX_PAUSE):
+                    return i, timed
+                if timed > count or times[0] < start:
+                    start, timed = times[0], min(timed, i + 1)
+                end = times[1]
+        return latest, timed
 
     def parts(self) -> list[list[DisplayWord]]:
-        count = len(self.words)
-        best = [(0.0, 0)] + [(math.inf, 0)] * count
+        count, edges, costs = len(self.words), self.edges, self.costs
+        pauses = [0, *(min(b.word.start - a.word.end, 0.5) for a, b in itertools.pairwise(self.words)), 0]
+        totals, origins = [0.0] + [math.inf] * count, [0] * (count + 1)
         for first in range(count):
-            for last, is_timed in self._ends(first):
-                pause = self.words[last].word.start - self.words[last - 1].word.end if last < count else 0
-                slack = 1 - min(self._width(first, last) / (2 * ROW_COLUMNS), 1)
-                cost = 0.5 + slack**2 + self.costs[last] - min(pause, 0.5) + 100 * (not is_timed)
-                best[last] = min(best[last], (best[first][0] + cost, first))
+            (latest, timed), left = self._ends(first), edges[first] + len(self.words[first].before)
+            for last in range(first + 1, latest + 1):
+                slack = 1 - (edges[last] - left) / (2 * ROW_COLUMNS)
+                cost = 0.5 + (slack * slack if slack > 0 else 0) + costs[last] - pauses[last] + 100 * (last < timed)
+                if totals[first] + cost < totals[last]:
+                    totals[last], origins[last] = totals[first] + cost, first
         bounds = [count]
         while bounds[-1]:
-            bounds.append(best[bounds[-1]][1])
+            bounds.append(origins[bounds[-1]])
         return list(itertools.starmap(self._wrapped, itertools.pairwise(reversed(bounds))))
 
     def _wrapped(self, first: int, last: int) -> list[DisplayWord]:
