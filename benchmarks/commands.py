@@ -37,14 +37,17 @@ BATCHES = {"cuda": (60, 120), "cpu": (1, 1)}
 
 
 def _loaded(network, extractor, tokenizer, device):
-    """Our adapter for a network that is already in memory."""
+    """Our adapter for a network in memory; the network as transformers has it, in our type; and the tokenizer."""
     from pathsum.speech.models import families
 
     with tempfile.TemporaryDirectory() as folder, mock.patch("pathsum.speech.models.hub.pretrained_network") as load:
         for part in network.config, extractor, tokenizer:
             part.save_pretrained(folder)
-        load.return_value = network.eval()
-        return families.load(folder, device), tokenizer
+        load.return_value = copy.deepcopy(network.eval(), {id(each): each for each in network.parameters()})
+        model = families.load(folder, device)
+    for part in (network.encoder.subsampling, network.encoder.layers) if model.is_transducer else [network]:
+        part.to(model.dtype)
+    return model, network, tokenizer
 
 
 def _replace_output(layer, rows):
@@ -115,11 +118,11 @@ def command(model, *words):
     return printed.getvalue()
 
 
-def model_alone(model, seconds):
+def model_alone(model, network, seconds):
     """As transformers runs it, in our type, on full batches of features that are already on the device."""
     size = BATCHES[model.device.type][0]
     features = model.features([speech(CLIP_SECONDS)] * size).values.to(model.dtype)
-    network = model.network.encoder if model.is_transducer else model.network
+    network = network.encoder if model.is_transducer else network
 
     @torch.no_grad()
     def call():
@@ -129,11 +132,11 @@ def model_alone(model, seconds):
     return call
 
 
-def transformers_pipeline(model, tokenizer, samples):
+def transformers_pipeline(model, network, tokenizer, samples):
     """It gets the samples decoded and cut, and gives text without times."""
     options = {"tokenizer": tokenizer, "feature_extractor": model.extractor, "device": model.device}
-    shared = {id(model.network.encoder): model.network.encoder}  # It is in half precision already.
-    network = copy.deepcopy(model.network, shared)
+    shared = {id(network.encoder): network.encoder}  # It is in half precision already.
+    network = copy.deepcopy(network, shared)
     for part in network.encoder_projector, network.decoder, network.joint:
         part.to(model.dtype)
     pipeline = transformers().pipeline("automatic-speech-recognition", network, **options)
@@ -148,21 +151,21 @@ def transformers_pipeline(model, tokenizer, samples):
 
 
 def _transcribe(meter, case, folder):
-    (model, tokenizer), seconds = parakeet(meter.device), SIZES[meter.device.type][0]
+    (model, network, tokenizer), seconds = parakeet(meter.device), SIZES[meter.device.type][0]
     path = write(folder / f"talk.{case.split()[1].lower()}", samples := speech(seconds))
     calls = {"pathsum": functools.partial(command, model, "transcribe", path, "-o", folder / "talk.srt")}
     words = calls["pathsum"]().split()
     if "WAV" in case:
-        calls["transformers"] = transformers_pipeline(model, tokenizer, samples)
+        calls["transformers"] = transformers_pipeline(model, network, tokenizer, samples)
         texts = calls["transformers"]()
         shared = np.mean([a == b for a, b in zip(words[:15], texts[0].split(), strict=False)])
         require(shared > 0.85 and abs(len(" ".join(texts).split()) / len(words) - 1) < 0.15, "the words")
-    (alone := model_alone(model, seconds))()
+    (alone := model_alone(model, network, seconds))()
     return meter.row(case, (1, seconds, len(words)), None, calls | {"the encoder alone": alone})
 
 
 @torch.no_grad()
-def torchaudio_recipe(model, audio, text, output):
+def torchaudio_recipe(model, network, audio, text, output):
     """That of its tutorial, with our model and our reader. A long recording is cut into our windows."""
     from pathsum.speech import read_audio, windows
 
@@ -170,7 +173,7 @@ def torchaudio_recipe(model, audio, text, output):
     parts, starts, words = [], [], text.read_text().split()
     for first, samples in windows.at_pauses([read_audio(audio, RATE)], RATE, model.hop):
         wave = torch.nn.functional.layer_norm(torch.tensor(samples, device=model.device), samples.shape)
-        parts.append(model.network(wave[None].to(model.dtype)).logits.float().log_softmax(-1))
+        parts.append(network(wave[None].to(model.dtype)).logits.float().log_softmax(-1))
         starts += range(first, first + parts[-1].shape[1])
     targets = torch.tensor([[columns[letter] for letter in "|".join(words)]], dtype=torch.int32, device=model.device)
     path, scores = functional.forced_align(torch.cat(parts, 1), targets)
@@ -194,14 +197,14 @@ def _require_same_starts(ours, theirs):
 
 
 def _align(meter, case, folder):
-    (model, _), seconds = wav2vec2(meter.device), SIZES[meter.device.type][0]
+    (model, network, _), seconds = wav2vec2(meter.device), SIZES[meter.device.type][0]
     path = write(folder / "talk.wav", speech(seconds))
     words, text = _write_text(path, command(model, "transcribe", path).split()), path.with_suffix(".txt")
     calls = {"pathsum": functools.partial(command, model, "align", path, text, "-o", folder / "talk.json")}
     calls["pathsum"]()
-    (alone := model_alone(model, seconds))()
+    (alone := model_alone(model, network, seconds))()
     if torchaudio_functional():
-        calls["torchaudio"] = functools.partial(torchaudio_recipe, model, path, text, folder / "peer.json")
+        calls["torchaudio"] = functools.partial(torchaudio_recipe, model, network, path, text, folder / "peer.json")
     row = meter.row(case, (1, seconds, words), None, calls | {"the model alone": alone})
     if torchaudio_functional():  # It takes too long to run twice.
         _require_same_starts(folder / "talk.json", folder / "peer.json")
@@ -222,16 +225,16 @@ def write_corpus(model, folder, count):
 
 
 def _align_corpus(meter, case, folder):
-    (model, _), runs = wav2vec2(meter.device), itertools.count()
+    (model, network, _), runs = wav2vec2(meter.device), itertools.count()
     paths, seconds, words = write_corpus(model, folder / "in", SIZES[meter.device.type][1])
     few = write_corpus(model, folder / "few", min(len(paths), 40))[0]
     command(model, "align-corpus", folder / "few", "-o", folder / "warm")
     calls = {"pathsum": lambda: command(model, "align-corpus", folder / "in", "-o", folder / str(next(runs)))}
-    (alone := model_alone(model, seconds))()
+    (alone := model_alone(model, network, seconds))()
 
     def peer(paths=paths):
         for path in paths:
-            torchaudio_recipe(model, path, path.with_suffix(".txt"), folder / f"{path.stem}.json")
+            torchaudio_recipe(model, network, path, path.with_suffix(".txt"), folder / f"{path.stem}.json")
 
     if torchaudio_functional():
         peer(few)

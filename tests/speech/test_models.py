@@ -84,7 +84,8 @@ def test_a_batch_gives_each_clip_what_transformers_gives_it_alone(tmp_path, buil
     clips = [np.random.default_rng(0).normal(size=count).astype(np.float32) for count in (30_000, 27_777, 23_456)]
     # The adapter's strided convolution hears the padding.
     assert model.ignores_padding or build is mel_model_with_adapter
-    clips, network = clips if model.ignores_padding else clips[:1], model.network
+    clips = clips if model.ignores_padding else clips[:1]
+    network = type(model.network).from_pretrained(tmp_path).to(model.device)
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False), torch.no_grad():
         for found, clip in [*zip(model.forward(clips), clips, strict=True), (model.forward(clips[-1:])[0], clips[-1])]:
             given = model.extractor(clip, sampling_rate=model.sample_rate, return_tensors="pt").to(model.device)

@@ -20,7 +20,7 @@ from pathsum.speech import seams, windows
 from pathsum.speech.audio import NO_SAMPLES, Audio, Samples, Source
 from pathsum.speech.models.base import Model, Padded
 
-GPU_BATCH_SECONDS, CPU_SECONDS_PER_THREAD, MIN_BATCH_SECONDS = 800.0, 8.0, 24.0
+GPU_BATCH_SECONDS, CPU_SECONDS_PER_THREAD, MIN_BATCH_SECONDS = 800.0, 4.0, 24.0
 BYTES_PER_SECOND = 1 << 24
 """What the hungriest model needs for a second of audio in half precision, with room to spare."""
 MAX_BATCH_SIZE = 512
@@ -122,7 +122,7 @@ _FAILURES = (ValueError, RuntimeError, MemoryError)
 def batch_seconds_on(device: torch.device) -> float:
     """The most audio in a batch, padding included, if memory allows."""
     if device.type == "cpu":
-        return max(CPU_SECONDS_PER_THREAD * torch.get_num_threads(), MIN_BATCH_SECONDS)
+        return min(max(CPU_SECONDS_PER_THREAD * torch.get_num_threads(), MIN_BATCH_SECONDS), 4 * MIN_BATCH_SECONDS)
     return GPU_BATCH_SECONDS
 
 

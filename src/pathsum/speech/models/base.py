@@ -1,6 +1,7 @@
 """What the rest of `speech` needs of a model. Each family has an adapter."""
 
 import abc
+import contextlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -8,6 +9,7 @@ import numpy as np
 import torch
 import transformers
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from pathsum.speech.audio import Samples
 from pathsum.speech.models import hub
@@ -32,6 +34,11 @@ class Padded(NamedTuple):
     def mask_if_ragged(self) -> Tensor | None:
         """A model is faster without a mask."""
         return self.mask().long() if min(self.lengths) < self.values.shape[1] else None
+
+
+def attention_kernels() -> contextlib.AbstractContextManager[object]:
+    """All but cuDNN's, which is compiled anew for each shape. Nearly every batch has a new one."""
+    return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
 
 
 def noise(count: int) -> Samples:

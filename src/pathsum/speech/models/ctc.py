@@ -8,28 +8,33 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from pathsum.speech.audio import Samples
 from pathsum.speech.models import hub
-from pathsum.speech.models.base import Model, Padded, centered, noise
+from pathsum.speech.models.base import Model, Padded, attention_kernels, centered, noise
 
 _PADDING_TOLERANCE = 0.02
 """Well above a GPU's rounding, and well below what padding does to a model that cannot ignore it."""
 
 
-class _Unpadded(torch.nn.Module):
-    """Wav2vec 2's first convolution is normalised over the whole clip, so it must not see any padding."""
+class _MaskedGroupNorm(torch.nn.Module):
+    """Wav2vec 2 normalises each channel of its first convolution over the whole clip, and must not count padding."""
 
-    def __init__(self, encoder: torch.nn.Module, lengths: list[int]) -> None:
+    def __init__(self, layer: Any) -> None:
         super().__init__()
-        self.encoder, self.lengths = encoder, lengths
+        self.norm, (self.kernel,), (self.stride,) = layer.layer_norm, layer.conv.kernel_size, layer.conv.stride
+        self.samples: list[int] | None = None
+        """Each clip's, while a batch with padding runs."""
 
-    def forward(self, waves: Tensor) -> Tensor:
-        """`lengths` turns from samples into frames."""
-        parts = [self.encoder(wave[None, :length])[0].T for wave, length in zip(waves, self.lengths, strict=True)]
-        self.lengths[:] = map(len, parts)
-        return pad_sequence(parts, batch_first=True).transpose(1, 2)
+    def forward(self, channels: Tensor) -> Any:
+        if self.samples is None:
+            return self.norm(channels)
+        mask = Padded(channels.mT, [(count - self.kernel) // self.stride + 1 for count in self.samples]).mask()[:, None]
+        counts = mask.sum(2, keepdim=True)
+        mean = channels.mul_(mask).sum(2, keepdim=True, dtype=torch.float32) / counts
+        power = torch.linalg.vector_norm(channels, dim=2, keepdim=True, dtype=torch.float32).square() / counts
+        scale = self.norm.weight[:, None] * ((power - mean.square()).clamp(min=0) + self.norm.eps).rsqrt()
+        return torch.addcmul(self.norm.bias[:, None] - mean * scale, channels, scale, out=channels)
 
 
 class CtcModel(Model):
@@ -37,12 +42,17 @@ class CtcModel(Model):
 
     def __init__(self, name: str, device: torch.device, language: str | None, dtype: torch.dtype) -> None:
         self._lock = threading.Lock()
+        self._norm: _MaskedGroupNorm | None = None
         super().__init__(name, device, language, torch.float32)
         self.ignores_padding = self._is_same_when_padded()
         self.set_dtype(dtype)
 
     def _load_network(self, name: str) -> Any:
-        return hub.pretrained_network(name, transformers.AutoModelForCTC, "CTC")
+        network = hub.pretrained_network(name, transformers.AutoModelForCTC, "CTC")
+        for layer in getattr(getattr(network.base_model, "feature_extractor", None), "conv_layers", [])[:1]:
+            if isinstance(getattr(layer, "layer_norm", None), torch.nn.GroupNorm):
+                layer.layer_norm = self._norm = _MaskedGroupNorm(layer)
+        return network
 
     def features(self, clips: Sequence[Samples]) -> Padded:
         if type(self.extractor) is not transformers.Wav2Vec2FeatureExtractor:
@@ -55,17 +65,19 @@ class CtcModel(Model):
         return Padded(values / (variance + 1e-7).sqrt(), waves.lengths)
 
     def encode(self, features: Padded) -> Padded:
-        mask, lengths, base = features.mask_if_ragged(), list(features.lengths), self.network.base_model
-        with self._lock:
-            encoder = None if mask is None else getattr(base, "feature_extractor", None)
-            if encoder:
-                base.feature_extractor = _Unpadded(encoder, lengths)
+        mask = features.mask_if_ragged()
+        with self._lock, attention_kernels(), torch.no_grad():
+            if self._norm is not None:
+                self._norm.samples = None if mask is None else features.lengths
             try:
                 logits = self.network(features.values.to(self.dtype), attention_mask=mask).logits
             finally:
-                if encoder:
-                    base.feature_extractor = encoder
-        return Padded(logits.float().log_softmax(-1), [logits.shape[1]] * len(logits) if mask is None else lengths)
+                if self._norm is not None:
+                    self._norm.samples = None
+        lengths = [logits.shape[1]] * len(logits)
+        if mask is not None:
+            lengths = self.network._get_feat_extract_output_lengths(torch.tensor(features.lengths)).tolist()  # noqa: SLF001
+        return Padded(logits.float().log_softmax(-1), lengths)
 
     def _is_same_when_padded(self) -> bool:
         clips = [noise(8001), noise(5555)]

@@ -8,13 +8,38 @@ import torch
 import transformers
 from torch import Tensor
 
+from pathsum.speech import windows
 from pathsum.speech.audio import Samples
 from pathsum.speech.models import hub
-from pathsum.speech.models.base import Model, Padded, centered
+from pathsum.speech.models.base import Model, Padded, attention_kernels, centered
+
+
+class _ProjectedPositions(torch.nn.Module):
+    """A layer's projection of the relative positions, made once. For each clip anew it is a twelfth of the encoder.
+
+    The positions of a shorter clip are the middle of a longer one's.
+    """
+
+    def __init__(self, projection: torch.nn.Module, positions: Tensor) -> None:
+        super().__init__()
+        self.projection, self.table = projection, torch.nn.Buffer(projection(positions).detach(), persistent=False)
+
+    def forward(self, positions: Tensor) -> Any:
+        if (spare := self.table.shape[1] - positions.shape[1]) < 0:
+            return self.projection(positions)
+        return self.table.narrow(1, spare // 2, positions.shape[1]).expand(len(positions), -1, -1)
 
 
 class _Parakeet(Model):
     """Only the encoder takes half precision. What follows it is small, and decides between near ties."""
+
+    def __init__(self, name: str, device: torch.device, language: str | None, dtype: torch.dtype) -> None:
+        super().__init__(name, device, language, torch.float32)
+        frames = int((windows.LATEST_CUT + windows.CONTEXT_SECONDS) / self.frame_seconds) + 2
+        positions = self.network.encoder.encode_positions(torch.empty(1, frames, 0, device=device))
+        for layer in self.network.encoder.layers:
+            layer.self_attn.relative_k_proj = _ProjectedPositions(layer.self_attn.relative_k_proj, positions)
+        self.set_dtype(dtype)
 
     @functools.cached_property
     def _filters(self) -> tuple[Tensor, Tensor]:
@@ -47,7 +72,8 @@ class _Parakeet(Model):
 
     def _hidden_states(self, features: Padded) -> Padded:
         encoder = self.network.encoder
-        hidden = encoder(features.values.to(self.dtype), features.mask_if_ragged()).last_hidden_state
+        with attention_kernels():
+            hidden = encoder(features.values.to(self.dtype), features.mask_if_ragged()).last_hidden_state
         lengths = encoder._get_subsampling_output_length(torch.tensor(features.lengths))  # noqa: SLF001
         return Padded(hidden.float(), lengths.tolist())
 
