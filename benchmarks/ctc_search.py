@@ -48,7 +48,7 @@ def _cpu_peers(title, clips):
         calls["pyctcdecode"] = lambda: [theirs.decode(each.numpy(), beam_width=BEAM) for each in rows]
     if title == "trigram" and "|" in clips.tokens:
         weights = fusion.LM_WEIGHT, fusion.WORD_BONUS
-        for name, pruning in [("Flashlight", (len(clips.tokens), 50)), ("Flashlight, with our pruning", (16, 10))]:
+        for name, pruning in [("Flashlight", (len(clips.tokens), 50)), ("Flashlight, with our pruning", (16, 8))]:
             if text := ctc_clips.flashlight(clips.tokens, BEAM, *pruning, *weights):
                 calls[name] = lambda text=text: list(map(text, rows))
     return calls

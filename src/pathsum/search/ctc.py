@@ -46,7 +46,7 @@ class CTCDecoder:
             over tokens, 0.3 for each token.
         unknown_penalty: a word that `lm` lacks has a log-probability of −8, less this for each letter.
         boost_weight: a boosted phrase's bonus for each letter, up to ten letters. It is less in a list of over 100.
-        beam_threshold: hypotheses further than this below the best are dropped. By default it is 7 + 10 ×
+        beam_threshold: hypotheses further than this below the best are dropped. By default it is 5 + 10 ×
             `lm_weight` with `lm`, and at least 20 with `lexicon` or `boost`. Without any of them, none is dropped.
 
     Example:
@@ -88,7 +88,7 @@ class CTCDecoder:
 
     def _config(self, mode: int) -> layout.SearchConfig:
         """For tables of shallow fusion with this `mode`."""
-        threshold = 7 + 10 * self.fusion.lm_weight if mode else math.inf
+        threshold = 5 + 10 * self.fusion.lm_weight if mode else math.inf
         if mode & PHRASES or self.fusion.has_lexicon:
             threshold = max(threshold, 20.0)
         return layout.SearchConfig(
