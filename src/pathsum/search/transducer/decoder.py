@@ -77,8 +77,8 @@ class TransducerDecoder:
         beam_size: int = 1,
         lm_weight: float = 0.1,
         word_bonus: float = 0.5,
-        unknown_penalty: float = 0.1,
-        boost_weight: float = 1.0,
+        unknown_penalty: float = 1.5,
+        boost_weight: float = 1.5,
         max_symbols_per_frame: int = 10,
         start_token: int | None = None,
     ) -> None:
