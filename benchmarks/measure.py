@@ -30,8 +30,8 @@ class Destructive(NamedTuple):
 
 
 class Meter:
-    def __init__(self, device, turns=TURNS):
-        self.device, self.turns = device, turns
+    def __init__(self, device, turns=TURNS, profiles=True):
+        self.device, self.turns, self.profiles = device, turns, profiles
         self.on_gpu = device.type == "cuda"
         if self.on_gpu:
             self.cache_flusher = torch.zeros(64 << 20, dtype=torch.int32, device=device)
@@ -106,7 +106,8 @@ class Meter:
 
     def _result(self, call, wall, peak):
         # A slow peer makes so many launches that the profiler would take minutes.
-        runs = self._kernel_seconds(call, 9 if wall < 0.03 else 1) if self.on_gpu and wall < 0.1 else []
+        is_profiled = self.on_gpu and self.profiles and wall < 0.1
+        runs = self._kernel_seconds(call, 9 if wall < 0.03 else 1) if is_profiled else []
         runs.sort(key=lambda run: sum(run.values()))
         kernels = runs[len(runs) // 2] if runs else {}
         return {

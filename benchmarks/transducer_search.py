@@ -158,10 +158,10 @@ def _row(meter, case):
 
 
 def rows(device, cases):
-    """On the CPU, with one thread and one turn: the peers take seconds."""
+    """Wall time alone. The CPU has one thread and one turn: the peers take seconds."""
     if not transformers():
         return []
-    threads, meter = torch.get_num_threads(), Meter(device, turns=3 if device.type == "cuda" else 1)
+    threads, meter = torch.get_num_threads(), Meter(device, turns=3 if device.type == "cuda" else 1, profiles=False)
     torch.set_num_threads(1)
     found = [_row(meter, case) for case in cases if meter.on_gpu or case != "RNN-T, one clip"]
     torch.set_num_threads(threads)
