@@ -28,6 +28,7 @@ JOBS = [
     "beam",
     "generate",
     "transducer_search",
+    "transducer_errors",
     "ngram",
     "ctc_search",
     "ctc_errors",
@@ -68,7 +69,9 @@ def run_job(name, device, cases):
     cases = cases or job.CASES
     rows = metered_rows(job, device, cases) if hasattr(job, "run") else job.rows(device, cases)
     packages = ["pathsum", "torch", "torchaudio", "triton" if device.type == "cuda" else "numba"]
-    packages += ["transformers"] * (name in ("commands", "generate", "training", "transducer_search"))
+    packages += ["transformers"] * (
+        name in ("commands", "generate", "training", "transducer_search", "transducer_errors")
+    )
     return {
         "version": 1,
         "device": device.type,

@@ -13,13 +13,13 @@ PYCTCDECODE_GRID = [0.1, 0.25, 0.5, 0.8], [0.0, 1.5], [-1.0, -3.0, -10.0]
 """Of alpha, beta and unk_score_offset."""
 
 
-def count_errors(texts):
+def count_errors(texts, tuning=TUNING):
     """For the held-out speakers and then the others: word errors, and how many of them are rare words missed."""
     from rapidfuzz.distance import Levenshtein
 
     counts = [[0, 0], [0, 0]]
     for name, *words in map(str.split, (SHARED / "speech" / "text").read_text().splitlines()):
-        half, rare = counts[name.split("-")[0] in TUNING], ctc_clips.boost_lists()[name]["rare"]
+        half, rare = counts[name.split("-")[0] in tuning], ctc_clips.boost_lists()[name]["rare"]
         for edit, i, _ in Levenshtein.editops(words, re.findall(r"[\w']+", texts[name].upper())):
             half[0] += 1
             half[1] += edit != "insert" and words[i] in rare

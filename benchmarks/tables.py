@@ -97,7 +97,7 @@ def _caption(run):
 def table(run):
     """One job on one device."""
     kinds = {"startup": _startup_cells, "host": _host_cells, "sweep": _sweep_cells, "joiner_sweep": _sweep_cells}
-    kinds |= {"ctc_errors": _error_cells}
+    kinds |= dict.fromkeys(["ctc_errors", "transducer_errors"], _error_cells)
     if own := kinds.get(run["job"]):
         lines = list(map(own, run["rows"]))
     else:

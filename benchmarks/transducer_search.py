@@ -9,11 +9,11 @@ import warnings
 import torch
 
 from benchmarks import scripted
+from benchmarks.ctc_clips import distractors, language_model
 from benchmarks.decoding import SHARED
 from benchmarks.measure import Meter, require
 from benchmarks.peers import nemo_label_looping, transformers
 from benchmarks.training import parakeet_config
-from pathsum.search import NgramLM
 
 SHAPE = "clips, frames, tokens, labels a clip"
 CASES = {"TDT": 32, "TDT, one clip": 1, "RNN-T": 32, "RNN-T, one clip": 1}
@@ -37,18 +37,12 @@ def scripted_model(kind, device):
     return model.to(torch.bfloat16 if device.type == "cuda" else torch.float32), codes
 
 
-@functools.cache
-def language_model():
-    return NgramLM(SHARED / "graph" / "lm.arpa.gz")
-
-
 def fusion_for(vocabulary):
     """The decoder's options, and the phrases. The tokens are letters, and the model's words as words and as endings."""
     words = [word for word in language_model().words if word.isalpha() and len(word) > 1]
     words = ["'", *string.ascii_uppercase, *words[:: len(words) // vocabulary]]
     tokens = [mark + word for word in words for mark in ("▁", "")][: vocabulary - 1]
-    phrases = (SHARED / "speech" / "distractors.txt").read_text().split()[:PHRASES]
-    return {"tokens": tokens, "lm": language_model()}, phrases
+    return {"tokens": tokens, "lm": language_model()}, distractors()[:PHRASES]
 
 
 def _transformers_search(model, frames):

@@ -127,30 +127,51 @@ class _PackedLinear:
         return out
 
 
+class _EmbeddedLinear:
+    """A layer on tokens' embeddings. A token's result is worked out when it first comes, and is then kept."""
+
+    def __init__(self, embedding: Array, layer: Linear) -> None:
+        self.embedding, self.layer = embedding, _PackedLinear(layer)
+        self.results = np.empty((len(embedding), len(self.layer.bias)), np.float32)
+        self.is_known = np.zeros(len(embedding), np.bool_)
+
+    def __call__(self, tokens: Array) -> Array:
+        if len(new := tokens[~self.is_known[tokens]]):
+            self.results[new] = self.layer(self.embedding[new])
+            self.is_known[new] = True
+        return self.results[tokens]
+
+
 class PackedNetwork:
     """A copy of the weights in float32, with the search's two functions."""
 
     def __init__(self, network: Network) -> None:
-        self.embedding = array(network.embedding.to(torch.float32, copy=True))
+        self.embedding, (first, *others) = array(network.embedding.to(torch.float32, copy=True)), network.layers
         self.context, self.rectifies, self.activation = network.context, network.rectifies, network.activation
-        self.hidden_size, step = network.hidden_size, 1 if network.context else 2
-        self.layers = [_PackedLinear(*network.layers[i : i + step]) for i in range(0, len(network.layers), step)]
-        self.projection, self.output = _PackedLinear(network.projection), _PackedLinear(network.output)
+        if network.context:
+            self.layers = [_PackedLinear(first)]
+        else:
+            self.input_gates = _EmbeddedLinear(self.embedding, first)
+            self.layers = [_PackedLinear(others[0]), *map(_PackedLinear, others[1::2], others[2::2])]
+        self.hidden_size, self.projection = network.hidden_size, _PackedLinear(network.projection)
+        self.output = _PackedLinear(network.output)
 
     def predict(self, tokens: Tensor, state: tuple[Tensor, ...] | None) -> tuple[Tensor, tuple[Tensor, ...]]:
         """It overwrites `state`."""
-        x, state = (self._stateless if self.context else self._lstm)(self.embedding[tokens.numpy()], state)
+        x, state = (self._stateless if self.context else self._lstm)(tokens.numpy(), state)
         return torch.from_numpy(self.projection(x)[:, : self.projection.columns]), state
 
-    def _lstm(self, x: Array, state: tuple[Tensor, ...] | None) -> tuple[Array, tuple[Tensor, ...]]:
-        state = state or tuple(torch.from_numpy(np.zeros((2, len(x), len(self.layers), self.hidden_size), np.float32)))
+    def _lstm(self, tokens: Array, state: tuple[Tensor, ...] | None) -> tuple[Array, tuple[Tensor, ...]]:
+        shape = 2, len(tokens), len(self.layers), self.hidden_size
+        state = state or tuple(torch.from_numpy(np.zeros(shape, np.float32)))
         hidden, cell = (part.numpy() for part in state)
-        for i, layer in enumerate(self.layers):
-            _cell_kernel(layer(np.concatenate([x, hidden[:, i]], 1)), hidden, cell, i)
-            x = hidden[:, i]
-        return x, state
+        _cell_kernel(self.input_gates(tokens) + self.layers[0](hidden[:, 0]), hidden, cell, 0)
+        for i in range(1, len(self.layers)):
+            _cell_kernel(self.layers[i](hidden[:, i - 1 : i + 1].reshape(len(tokens), -1)), hidden, cell, i)
+        return hidden[:, -1], state
 
-    def _stateless(self, x: Array, state: tuple[Tensor, ...] | None) -> tuple[Array, tuple[Tensor, ...]]:
+    def _stateless(self, tokens: Array, state: tuple[Tensor, ...] | None) -> tuple[Array, tuple[Tensor, ...]]:
+        x = self.embedding[tokens]
         earlier = state[0].numpy() if state else np.zeros((len(x), (self.context - 1) * x.shape[1]), np.float32)
         embeddings = np.concatenate([earlier, x], 1)
         out = self.layers[0](embeddings)[:, : self.hidden_size]

@@ -22,7 +22,7 @@ __all__ = ["FusedSearch", "rows_to_join", "select", "window"]
 TAKEN, DONE, LAST_STEP, COUNTERS = map(tl.constexpr, (0, 32, 64, 96))
 """Each counter has its own lines of the cache."""
 ALL_DONE = tl.constexpr(1 << 48)
-WARPS, MAX_STAGES = 8, 6
+WARPS, MAX_STAGES, SPARE_BYTES = 8, 6, 8192
 
 
 @Kernel
@@ -154,10 +154,14 @@ def _shapes_of(network: Network, config: SearchConfig, rows: int) -> Shapes:
     widths, size = (embedding.shape[1], network.hidden_size, joint), embedding.element_size()
     _, shared, has_tf32 = _hardware(embedding.device)
     tiles, depth = _tiles(rows * window(config), rows, columns), power_of_two(max(widths), 16, 256 // size)
-    stages = shared // (max(sum(tiles[:2]), sum(tiles[2:])) * depth * size) - size // 2
+    # Splitting floats takes the memory of two more stages.
+    fitting = [
+        (shared - SPARE_BYTES) // (sum(tile) * depth * size) - 2 * (size == 4) for tile in (tiles[:2], tiles[2:])
+    ]
+    stages = [min(max(count, 1), MAX_STAGES) for count in fitting]
     return Shapes(
         *widths, columns, network.depth, network.context, int(network.rectifies), network.activation,
-        math.gcd(16 // size, *widths), int(has_tf32 and size == 4), *tiles, depth, min(max(stages, 1), MAX_STAGES),
+        math.gcd(16 // size, *widths), int(has_tf32 and size == 4), *tiles, depth, *stages,
     )  # fmt: skip
 
 

@@ -34,16 +34,18 @@ class Shapes(NamedTuple):
     joiner_columns: int
     tile_depth: int
     stages: int
+    joiner_stages: int
 
 
 @triton.jit
 def _product(
-    total: tl.tensor, rows: tl.tensor, exists: "Any", columns: tl.tensor, depth: "Any", NET: tl.constexpr
-) -> tl.tensor:
+    total: tl.tensor, rows: tl.tensor, exists: "Any", columns: tl.tensor, depth: "Any", STAGES: tl.constexpr,
+    NET: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
     """Add the products of the vectors at `rows`, or of zeros where they do not exist, with those at `columns`."""
     BYTES: tl.constexpr = NET.align * rows.dtype.element_ty.primitive_bitwidth // 8
     PRECISION: tl.constexpr = "tf32x3" if NET.split_floats else "ieee"
-    for first in tl.range(0, depth, NET.tile_depth, num_stages=NET.stages):
+    for first in tl.range(0, depth, NET.tile_depth, num_stages=STAGES):
         k = first + tl.arange(0, NET.tile_depth)
         is_inside = k < depth // NET.align * NET.align
         x = tl.load(tl.multiple_of(rows[:, None] + k[None, :], [BYTES, BYTES]), exists & is_inside[None, :], 0.0)
@@ -88,8 +90,10 @@ def lstm_tile(
     width, emits = tl.where(layer == 0, NET.embedding, NET.hidden), (label >= 0)[:, None]
     x = tl.where(layer == 0, embedding + label * NET.embedding, hidden + new - rows * NET.hidden)
     total = tl.zeros([NET.tile_rows, NET.tile_columns], tl.float32)
-    total = _product(total, x, emits, weight_ih.to(hidden.dtype) + gate * width, width, NET)
-    total = _product(total, hidden + old, emits, weight_hh.to(hidden.dtype) + gate * NET.hidden, NET.hidden, NET)
+    total = _product(total, x, emits, weight_ih.to(hidden.dtype) + gate * width, width, NET.stages, NET)
+    total = _product(
+        total, hidden + old, emits, weight_hh.to(hidden.dtype) + gate * NET.hidden, NET.hidden, NET.stages, NET
+    )
     even, odd = tl.split(tl.reshape(total + bias[None, :], [NET.tile_rows, UNITS, 2, 2]))
     admit, update = tl.split(even)
     keep, show = tl.split(odd)
@@ -114,7 +118,7 @@ def stateless_tile(
         token = tl.where(source < NET.context, tl.load(old + source, source < NET.context, 0), label + 1)
         tl.store(contexts + (copy * rows + row) * NET.context + i, token)
         x, taps = embedding + (token - 1) * NET.embedding, weight + (column * NET.context + i) * NET.embedding
-        total = _product(total, x, (token > 0)[:, None], taps, NET.embedding, NET)
+        total = _product(total, x, (token > 0)[:, None], taps, NET.embedding, NET.stages, NET)
     total += bias[None, :]
     if NET.rectifies:
         total = activate(total, RELU)[0]
@@ -136,7 +140,9 @@ def hidden_tile(
         start = row // BEAM * batch_stride + tl.maximum(tl.minimum(frame + i, end - 1) - first, 0) * frame_stride
         frames = frames + (tl.load(encoder + start[:, None] + column),)
     offsets, x = tl.load(bias + column), hidden + (((copy + 1) * NET.layers - 1) * rows + row) * NET.hidden
-    total = _product(tl.zeros(exists.shape, tl.float32), x, True, weight + column * NET.hidden, NET.hidden, NET)
+    total = _product(
+        tl.zeros(exists.shape, tl.float32), x, True, weight + column * NET.hidden, NET.hidden, NET.stages, NET
+    )
     total += offsets[None, :]
     for i in tl.static_range(WINDOW):
         value = activate(total + frames[i].to(tl.float32), NET.activation)[0]
@@ -154,6 +160,8 @@ def logits_tile(
     place = task % TILES * NET.joiner_columns + tl.arange(0, NET.joiner_columns)
     column, exists = tl.minimum(place, NET.columns - 1).to(tl.int64), (node < nodes)[:, None]
     offsets, total = tl.load(bias + column), tl.zeros([NET.joiner_rows, NET.joiner_columns], tl.float32)
-    total = _product(total, joint + node * NET.joint, exists, weight + column * NET.joint, NET.joint, NET)
+    total = _product(
+        total, joint + node * NET.joint, exists, weight + column * NET.joint, NET.joint, NET.joiner_stages, NET
+    )
     target = tl.multiple_of(logits + node[:, None] * (TILES * NET.joiner_columns) + place[None, :], [16, 16])
     tl.store(target, total + offsets[None, :], exists)
