@@ -62,24 +62,12 @@ class Transducer(torch.nn.Module):
         return 0.5 * simple + pathsum.pruned_rnnt_loss(logits, targets, ranges, *lengths, blank=-1)
 
 
-def choose(loss, row):
-    """The likeliest step from one row of logits: its label or None, and the frames that it passes."""
-    if loss == "tdt":
-        token, frames = int(row[: LABELS + 1].argmax()), DURATIONS[row[LABELS + 1 :].argmax()]
-        return (token, frames) if token < LABELS else (None, max(frames, 1))
-    token = int(row.argmax())
-    return (token, 0) if token < LABELS else (None, (1, *BIG_BLANKS)[len(row) - 1 - token])
-
-
 @torch.no_grad()
-def decode(model, loss, sound):
-    logits = model(sound[None], torch.arange(LABELS + 1)[None])[0]
-    labels, t = [], 0
-    while t < FRAMES and len(labels) < FRAMES:
-        label, frames = choose(loss, logits[t, labels[-1] if labels else LABELS])
-        labels += [] if label is None else [label]
-        t += frames
-    return labels
+def decode(model, loss, sounds):
+    """The labels that greedy search finds in each utterance."""
+    arcs = {"multiblank": {"big_blank_durations": BIG_BLANKS}, "tdt": {"durations": DURATIONS}}.get(loss, {})
+    decoder = pathsum.search.TransducerDecoder(model.predictor, model.joiner, start_token=LABELS, **arcs)
+    return [best.tokens for (best,) in decoder.decode(model.encoder(4 * sounds.mT).mT)]
 
 
 def train(loss, steps=400):
@@ -97,8 +85,9 @@ def train(loss, steps=400):
         optimiser.step()
         schedule.step()
         history.append(value.item())
-    tests = list(zip(*make_batch(200), strict=True))
-    return history, sum(decode(model, loss, x) == y[:n].tolist() for x, y, n in tests) / len(tests)
+    sounds, targets, lengths = make_batch(200)
+    tests = zip(decode(model, loss, sounds), targets, lengths, strict=True)
+    return history, sum(found == target[:length].tolist() for found, target, length in tests) / len(sounds)
 
 
 if __name__ == "__main__":

@@ -12,7 +12,15 @@ import torch
 
 from pathsum import cli
 
-MODULES = ["pathsum", "pathsum.fsa", "pathsum.nn", "pathsum.search", "pathsum.wfst", "pathsum.speech"]
+MODULES = [
+    "pathsum",
+    "pathsum.fsa",
+    "pathsum.nn",
+    "pathsum.search",
+    "pathsum.wfst",
+    "pathsum.speech",
+    "pathsum.integrations.parakeet",
+]
 MADE_BY_USERS = {"Aligner", "Decoder", "EndpointRule", "FsaBatch", "TokenSpan", "Transcriber"}
 """With the torch modules. Only pathsum makes the other classes, so their constructors are not promised."""
 PROTOCOLS = {"__getitem__", "__iter__", "__len__"}

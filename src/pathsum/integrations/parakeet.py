@@ -17,6 +17,8 @@ from pathsum.integrations.subclasses import subclass_with
 from pathsum.losses.transducer.joint import joint_rnnt_loss
 from pathsum.search import LinearJoiner, LSTMPredictor, TransducerDecoder
 
+__all__ = ["decoder_for"]
+
 ACTIVATIONS = {"relu": "relu", "tanh": "tanh", "sigmoid": "sigmoid", "linear": "none"}
 """transformers' names for those that the fused joiner has."""
 _PROBE_SCALE = 256.0
