@@ -22,10 +22,14 @@ TOKENS = ["<eps>", "<blk>", "a", "b"]
 OPENFST = ["vector.fst", "const.fst", "vector_symbols.fst", "const_symbols.fst", "tiny.txt", "tiny_symbols.txt"]
 
 
-@pytest.fixture(params=[300, pytest.param(3000, marks=pytest.mark.slow)])
-def trials(request, tmp_path, monkeypatch):
+@pytest.fixture(autouse=True)
+def _in_a_new_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(os, "fsync", lambda _: None)
+
+
+@pytest.fixture(params=[300, pytest.param(3000, marks=pytest.mark.slow)])
+def trials(request):
     return request.param
 
 
