@@ -78,7 +78,7 @@ def scored(lines, starts, are_marked):
 
 
 def ours(scores, tokens, lines):
-    found = speech.align_emissions(scores, text_of(lines), tokens, FRAME_SECONDS)
+    found = speech.align_emissions(scores, text_of(lines), tokens, FRAME_SECONDS, refine_edges=False)
     return scored(lines, [word.start for word in found.words], [not line.spoken for line in found.lines])
 
 

@@ -14,7 +14,8 @@ def hearing(tokens, names=LETTERS, space="|"):
     return (12.0 * torch.eye(len(names))[path + [0] * 10]).log_softmax(1)
 
 
-def aligned(said, written, **options):
+def aligned(said, written, refine_edges=False, **options):
     from pathsum import speech
 
-    return speech.align_emissions(hearing(said.upper()), written, LETTERS, FRAME_SECONDS, **options)
+    scores = hearing(said.upper())
+    return speech.align_emissions(scores, written, LETTERS, FRAME_SECONDS, refine_edges=refine_edges, **options)

@@ -27,7 +27,7 @@ def call(tmp_path, monkeypatch):
     write_audio(tmp_path / "call.wav", samples / 32768, 22050, "pcm_s16le", "stereo")
     (tmp_path / "tokens.txt").write_text("".join(f"{token} {i}\n" for i, token in enumerate(LETTERS)))
     (tmp_path / "a.txt").write_text("Good day!\nNever said at all.\nTo you, of you there.\nFine.")
-    return samples, ["call.wav", "a.txt", "--emissions", "scores.npy", "--tokens", "tokens.txt"]
+    return samples, ["call.wav", "a.txt", "--emissions", "scores.npy", "--tokens", "tokens.txt", "--no-refine-edges"]
 
 
 def test_clips_are_one_channels_samples_around_the_confident_lines(call, tmp_path, capsys):
@@ -121,5 +121,6 @@ def test_clips_of_real_speech_align_again_with_all_their_letters(shared, tmp_pat
         again = speech.Alignment.load(tmp_path / "again" / f"all-{number:04}.json")
         letters = [letter for word in again.words for letter in word.characters]
         assert "".join(letter.character for letter in letters) == clip.text.replace(" ", "")
-        assert (again.lines[0].spoken, again.gaps) == (True, ())
+        (line,) = again.lines
+        assert (line.spoken, [gap for gap in again.gaps if not line.start < gap.start < line.end]) == (True, [])
         assert min(letters[0].score, letters[-1].score) > 0.5

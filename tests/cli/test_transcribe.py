@@ -41,13 +41,13 @@ def test_greedy_text_of_several_recordings_with_its_error_rate(silly, shared, tm
 
 def test_an_openfst_graph_gives_the_expected_word_times(silly, shared, capsys):
     graph = ["--graph", str(shared / "graph" / "TLG.fst.xz"), "--words", str(shared / "graph" / "words.txt")]
-    assert main(["transcribe", str(silly), *graph, "--format", "json", "--beam", "12"]) == 0
+    assert main(["transcribe", str(silly), *graph, "--format", "json", "--beam", "12", "--no-refine-edges"]) == 0
     saved, clip = json.loads(capsys.readouterr().out), read_clips(shared)[SILLY]
     assert (saved["version"], saved["name"], saved["text"], saved["reached_final"]) == (1, SILLY, clip.text, True)
     times = [(word["start"], word["end"]) for word in saved["words"]]
     # The expected path may not end in a separator, so its last word covers the one that the model gives.
     np.testing.assert_allclose(np.ravel(times)[:-1], FRAME_SECONDS * np.ravel(clip.spans)[:-1], atol=1e-6)
-    greedy = speech.Transcriber().transcribe(silly)
+    greedy = speech.Transcriber(refine_edges=False).transcribe(silly)
     assert [(word.start, word.end) for word in greedy.words] == times
     assert [word.score for word in greedy.words] == [word["score"] for word in saved["words"]]
 

@@ -90,6 +90,16 @@ def test_an_alignment(speech, alignment):
     assert speech.Alignment.load("again.json") == alignment
 
 
+@pytest.mark.usefixtures("alignment")
+def test_an_alignment_with_tokens(speech):
+    shutil.copy(SAMPLES / "alignment-1-tokens.json", "a.json")
+    found = speech.Alignment.load("a.json")
+    assert found.words[1].tokens[1] == speech.Token("W", 0.44, 0.46, 0.999828)
+    for ending, sample in (("json", "alignment-1-tokens.json"), ("TextGrid", "alignment-tokens.TextGrid")):
+        found.save(f"again.{ending}")
+        check(f"again.{ending}", sample)
+
+
 def test_an_alignment_of_bare_words(speech):
     (line,) = speech.Alignment.load(SAMPLES / "words-1.json").lines
     assert (line.text, [(w.start, w.end, w.score) for w in line.words]) == ("Hi you", [(0.5, 1, 0.9), (1.25, 2, 0.5)])
@@ -143,12 +153,14 @@ def align_corpus(alignment, monkeypatch):
 
 def test_the_results_of_a_corpus(speech, align_corpus, alignment):
     assert align_corpus() == 1
-    check("out/a.json", "result-1-checksum.json")
+    check("out/a.json", "result-1-edges.json")
     check("out/_summary.json", "summary-1.json")
     assert speech.Alignment.load(SAMPLES / "result-1.json").lines == alignment.lines
 
 
-@pytest.mark.parametrize(("sample", "reused"), [("result-1.json", 0), ("result-1-checksum.json", 1)])
+@pytest.mark.parametrize(
+    ("sample", "reused"), [("result-1.json", 0), ("result-1-checksum.json", 0), ("result-1-edges.json", 1)]
+)
 def test_a_run_knows_a_stored_result_and_its_other_formats(align_corpus, capsys, sample, reused):
     """One of another pathsum is done again."""
     restore(sample, "out/a.json")

@@ -1,3 +1,5 @@
+import functools
+
 import numpy as np
 import pytest
 import torch
@@ -22,5 +24,6 @@ def tokens(shared):
 
 @pytest.fixture(scope="session")
 def align_scores(tokens):
+    """Its times are the frames that the search found."""
     speech = pytest.importorskip("pathsum.speech", exc_type=ImportError)
-    return lambda scores, text, **options: speech.align_emissions(scores, text, tokens, FRAME_SECONDS, **options)
+    return functools.partial(speech.align_emissions, tokens=tokens, frame_seconds=FRAME_SECONDS, refine_edges=False)

@@ -1,4 +1,4 @@
-"""The default model on real recordings."""
+"""The default model on real recordings. Times are the frames that the search found."""
 
 import os
 
@@ -16,7 +16,7 @@ speech = pytest.importorskip("pathsum.speech", exc_type=ImportError)
 @pytest.fixture(scope="module")
 def aligner():
     """Many tests align other texts with the same clips, so the model hears each window once."""
-    remembering((made := speech.Aligner())._aligner.model)
+    remembering((made := speech.Aligner(refine_edges=False))._aligner.model)
     return made
 
 

@@ -28,7 +28,8 @@ def written(folder, kind, content):
 
 
 def times(path):
-    found = speech.align_emissions(speech.models.emissions.read(path, "talk"), "Good day", LETTERS, FRAME_SECONDS)
+    scores = speech.models.emissions.read(path, "talk")
+    found = speech.align_emissions(scores, "Good day", LETTERS, FRAME_SECONDS, refine_edges=False)
     return [(word.start, word.end, round(word.score, 2)) for word in found.words]
 
 
@@ -110,5 +111,5 @@ def test_a_pad_that_is_not_the_blank_is_not_taken_for_it(scores, tokens, column,
     with pytest.raises(ValueError, match=f"give the blank's token or column, as in --blank {column}"):
         speech.align_emissions(scores, "Good day", tokens, FRAME_SECONDS)
     for blank in blanks:
-        found = speech.align_emissions(scores, "Good day", tokens, FRAME_SECONDS, blank=blank)
+        found = speech.align_emissions(scores, "Good day", tokens, FRAME_SECONDS, blank=blank, refine_edges=False)
         assert [(word.start, word.end, word.confidence) for word in found.words] == [(0.2, 0.4, 1), (0.5, 0.64, 1)]

@@ -53,7 +53,7 @@ def test_frame_length_rate_and_blank_come_from_the_model(tmp_path, build, frame_
     for part in (network, *others):
         part.save_pretrained(tmp_path)
     noise = np.random.default_rng(0).normal(size=45 * 22050)
-    (word,) = speech.Aligner(tmp_path).align(noise, "A", sample_rate=22050).words
+    (word,) = speech.Aligner(tmp_path, refine_edges=False).align(noise, "A", sample_rate=22050).words
     assert word.end - word.start == pytest.approx(frame_seconds)
     assert word.end == pytest.approx(45, abs=1.5 * frame_seconds)
 

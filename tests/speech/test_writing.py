@@ -75,7 +75,9 @@ def test_a_bracket_that_clings_to_a_word_is_timed_if_it_is_said():
 
 def test_a_script_without_spaces_aligns_by_character():
     names = ["<blk>", *"今日は晴れOK"]
-    found = speech.align_emissions(hearing("今日は晴れOK", names), "「今日は、晴れ」OK。", names, FRAME_SECONDS)
+    found = speech.align_emissions(
+        hearing("今日は晴れOK", names), "「今日は、晴れ」OK。", names, FRAME_SECONDS, refine_edges=False
+    )
     assert [word.word for word in found.words] == ["「今", "日", "は、", "晴", "れ」", "OK。"]
     assert [word.start for word in found.words] == pytest.approx([0.2 + 0.06 * i for i in range(6)])
 
@@ -83,7 +85,7 @@ def test_a_script_without_spaces_aligns_by_character():
 def test_subwords_are_parted_as_the_model_parts_them():
     names = ["<blk>", "▁the", "▁", "▁cat", "▁c", "at", "s", "▁sat", "▁on", *"acte"]
     scores = hearing(["▁the", "▁c", "at", "s", "▁on", "▁the", "▁sat"], names)
-    found = speech.align_emissions(scores.exp().numpy(), "The cats sat.", names, 0.04)
+    found = speech.align_emissions(scores.exp().numpy(), "The cats sat.", names, 0.04, refine_edges=False)
     assert times(found.words) == [(0.4, 0.44), (0.52, 0.8), (1.12, 1.16)]
     assert [(c.character, c.start) for c in found.words[1].characters] == [
         ("c", 0.52),

@@ -38,6 +38,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--gap-penalty", metavar="X", type=float, default=3.0, help="higher values skip fewer lines (default: 3)"
     )
+    parser.add_argument("--lexicon", metavar="FILE", type=Path, help="pronunciations, for a model of phones")
 
 
 def add_emissions(parser: argparse.ArgumentParser) -> None:
@@ -50,8 +51,10 @@ def add_emissions(parser: argparse.ArgumentParser) -> None:
 
 def config_of(options: argparse.Namespace) -> "AlignConfig":
     from pathsum.speech.aligner import AlignConfig
+    from pathsum.speech.text.lexicon import Lexicon
 
-    return AlignConfig(options.language, not options.keep_lines, options.gap_penalty)
+    lexicon = Lexicon.load(options.lexicon, options.encoding)
+    return AlignConfig(options.language, not options.keep_lines, options.gap_penalty, options.refine_edges, lexicon)
 
 
 def inputs_of(options: argparse.Namespace) -> list[Path]:
@@ -61,7 +64,7 @@ def inputs_of(options: argparse.Namespace) -> list[Path]:
         raise ValueError("give AUDIO and TEXT")
     if options.emissions and bool(options.tokens) == bool(options.model):
         raise ValueError("--emissions needs either --tokens or --model, to tell what its columns stand for")
-    paths = [path for path in (options.audio, options.text, options.emissions, options.tokens) if path]
+    paths = [path for path in (options.audio, options.text, options.emissions, options.tokens, options.lexicon) if path]
     for path in paths:
         path.stat()
     return paths
@@ -74,7 +77,7 @@ def align(options: argparse.Namespace) -> "Alignment":
 
     text, config = parse.load(options.text, options.encoding), config_of(options)
     if options.emissions:
-        sound = options.audio and audio.read(options.audio, None, options.channel, options.track)
+        sound = options.audio and audio.from_file(options.audio, aligner.ENVELOPE_RATE, options.channel, options.track)
         described = {key: getattr(options, key) for key in (*_NEEDS, "model", "encoding")}
         file = EmissionsFile(options.emissions, **described)
         return aligner.align_emissions_file(file, text, sound, config, options.device)

@@ -72,6 +72,12 @@ def add_speech_options(parser: argparse.ArgumentParser, language: str, **model: 
     parser.add_argument("--language", metavar="CODE", help=language)
     parser.add_argument("--channel", metavar="N", type=_channel, help="left, right, 0, 1, ... (default: their mean)")
     parser.add_argument("--track", metavar="N", help="a video's audio track: 0, 1, ... or a language, such as de")
+    parser.add_argument(
+        "--no-refine-edges",
+        dest="refine_edges",
+        action="store_false",
+        help="give a word just the frames of its tokens, and not all of its sound",
+    )
     add_encoding(parser)
     add_overwrite(parser)
 

@@ -169,7 +169,7 @@ def _model(options: argparse.Namespace) -> str:
 
 
 def _search_options(options: argparse.Namespace) -> dict[str, Any]:
-    keys = (*_BEAM_SEARCH, *_GRAPH_SEARCH, "graph", "words", "lm", "language", "encoding")
+    keys = (*_BEAM_SEARCH, *_GRAPH_SEARCH, "graph", "words", "lm", "language", "encoding", "refine_edges")
     given = {key: value for key in keys if (value := getattr(options, key)) is not None}
     has_confidences = options.outputs or options.format in ("json", "ctm")
     if options.graph and (options.nbest or options.lattice_dir or has_confidences):

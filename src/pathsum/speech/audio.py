@@ -321,6 +321,16 @@ def from_memory(audio: Audio) -> Source:
     return Source(described := dataclasses.replace(audio, samples=NO_SAMPLES), pieces(audio.samples))
 
 
+def skim(pieces: Generator[Samples, None, Audio]) -> Audio:
+    """Go through the pieces, and keep none."""
+    try:
+        while True:
+            next(pieces)
+    except StopIteration as end:
+        described: Audio = end.value
+    return described
+
+
 def read(path: Path, rate: int | None, channel: int | None = None, track: int | str | None = None) -> Audio:
     """All of a file at once. Without a rate, keep no samples."""
     pieces = _decode(path, rate, channel, track)

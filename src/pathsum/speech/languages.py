@@ -15,3 +15,7 @@ def matching(wanted: str, codes: list[str]) -> list[str]:
     """The code itself if it is listed, and otherwise those of its language."""
     exact, language = [code for code in codes if code.lower() == wanted.lower()], language_of(wanted)
     return exact or [code for code in codes if language and language_of(code) == language]
+
+
+def may_be_english(code: str | None) -> bool:
+    return code is None or bool(matching(code, ["en"]))

@@ -18,6 +18,7 @@ from torch import Tensor
 from pathsum.search.hypotheses import TimedHypothesis
 from pathsum.speech import seams, windows
 from pathsum.speech.audio import NO_SAMPLES, Audio, Samples, Source
+from pathsum.speech.envelope import Envelope
 from pathsum.speech.models.base import Model, Padded
 
 GPU_BATCH_SECONDS, CPU_SECONDS_PER_THREAD, MIN_BATCH_SECONDS = 800.0, 4.0, 24.0
@@ -52,11 +53,14 @@ class Job(Generic[Task]):
         """For each window, in the recording's frames. Windows share no token."""
         self.frames = torch.empty(0, 0)
         """T×`width`, if they are kept."""
+        self.envelope: Envelope | None = None
         self._expected_seconds, self._end = self.audio.seconds, 0
 
-    def pieces(self) -> Iterator[Samples]:
+    def pieces(self, rate: int) -> Iterator[Samples]:
+        """They leave their envelope."""
         if self._source is not None:
-            self.audio = yield from self._source.pieces
+            self.envelope = Envelope(rate)
+            self.audio = yield from self.envelope.follow(self._source.pieces)
 
     def add(self, model: Model, first: int, frames: Tensor, found: list[TimedHypothesis]) -> None:
         """The next window."""
@@ -181,7 +185,7 @@ class Pipeline:
 
     def _entries(self, job: Job[Task]) -> Iterator[_Entry]:
         try:
-            for window in windows.at_pauses(job.pieces(), self.model.sample_rate, self.model.hop):
+            for window in windows.at_pauses(job.pieces(self.model.sample_rate), self.model.sample_rate, self.model.hop):
                 yield _Entry(job, *window)
                 if job.error is not None:
                     break

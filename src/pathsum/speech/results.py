@@ -37,6 +37,16 @@ class Character:
 
 
 @dataclasses.dataclass(frozen=True)
+class Token:
+    """One of the model's tokens: a letter, a subword or a phone, with its mean probability."""
+
+    token: str
+    start: float
+    end: float
+    score: float
+
+
+@dataclasses.dataclass(frozen=True)
 class AlignedWord(Word):
     """A word of a text that was aligned."""
 
@@ -49,6 +59,7 @@ class AlignedWord(Word):
     reading: str | None = None
     """How a number was said."""
     characters: tuple[Character, ...] = ()
+    tokens: tuple[Token, ...] = ()
 
 
 @dataclasses.dataclass(frozen=True)

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from pathsum.speech import decoding, windows
 from pathsum.speech.audio import Samples
+from pathsum.speech.envelope import Envelope
 from pathsum.speech.models.base import Model
 from pathsum.speech.transcriber import Boost, Recognizer
 from pathsum.speech.transcripts import Transcript
@@ -101,17 +102,20 @@ def transcribe_stream(
         return _GraphUtterance(model, decoder, phrases) if has_graph else _Utterance(model, decoder, phrases, nbest)
 
     def finish() -> Update:
-        whole = utterance.finish(decoding.Clock(model.frame_seconds, first * model.frame_seconds))
+        whole = utterance.finish(decoding.Clock(model.frame_seconds, start := first * model.frame_seconds))
+        whole = recognizer.refined(whole, start, envelope.seconds, envelope)
         return Update(tuple(word.word for word in whole.words[reported:]), whole)
 
-    utterance, first, reported = begin(), 0, 0
+    utterance, envelope, first, reported = begin(), Envelope(model.sample_rate), 0, 0
     seconds = CHUNK_SECONDS, LEFT_CONTEXT_SECONDS, RIGHT_CONTEXT_SECONDS
     for window, new in windows.sliding(pieces, model.sample_rate, model.hop, *seconds):
         chunk = model.forward([window.samples])[0][new]
+        envelope.add(window.samples[new.start * model.hop :][: len(chunk) * model.hop])
         stable, is_endpoint = utterance.advance(chunk)
         if is_endpoint:
             yield finish()
             utterance, first, reported = begin(), window.first + new.start + len(chunk), 0
+            envelope = Envelope(model.sample_rate)
         else:
             yield Update(stable[reported:], None)
             reported = max(len(stable), reported)

@@ -11,7 +11,9 @@ from numpy.typing import ArrayLike
 
 from pathsum._core import checks
 from pathsum.speech import audio as audio_io
-from pathsum.speech import decoding, searches
+from pathsum.speech import decoding, languages, searches
+from pathsum.speech.edges import EdgeRefiner
+from pathsum.speech.envelope import Envelope
 from pathsum.speech.models import families, hub
 from pathsum.speech.pipeline import Job, Pipeline, Progress, Task
 from pathsum.speech.transcripts import Transcript
@@ -42,6 +44,7 @@ class Recognizer:
         dtype: torch.dtype | None = None,
         language: str | None = None,
         encoding: str | None = None,
+        refine_edges: bool = True,
         **search: Any,
     ) -> None:
         for name in [*search, *["lm"] * (lm is not None)]:
@@ -61,6 +64,7 @@ class Recognizer:
                 f"language is {language!r}, but the model has no adapters: leave it out if the model knows that "
                 "language, or else choose one that does"
             )
+        self._refine_edges, self._is_english = refine_edges, languages.may_be_english(language)
         self.graph_decoder, self._greedy = None, searches.greedy(loaded)
         self._beam = functools.lru_cache(2)(functools.partial(searches.beam, loaded, **search))
         self._is_greedy = graph is not None or not search.keys() & {"lm", "beam_size"}
@@ -107,6 +111,12 @@ class Recognizer:
             except ValueError as error:
                 yield job.task, error
 
+    def refined(self, found: Transcript, start: float, seconds: float, envelope: Envelope | None) -> Transcript:
+        if not self._refine_edges:
+            return found
+        refiner = EdgeRefiner(self.model.timing, start, seconds, envelope, self._is_english)
+        return dataclasses.replace(found, words=refiner.refine_words(found.words))
+
     def _transcript(self, job: Job[Task], boost: Any, nbest: int | None) -> Transcript:
         model, decoder, audio = self.model, self.graph_decoder, job.audio
         clock = decoding.Clock(model.frame_seconds, audio.start)
@@ -116,6 +126,7 @@ class Recognizer:
             decoder.advance([stream := decoder.open(boost=boost)], job.frames[None])
             emissions = decoding.Emissions(job.frames, model.vocabulary, *clock)
             found = decoding.graph_transcript(emissions, decoder.graph, stream.finish(), audio.name)
+        found = self.refined(found, audio.start, audio.seconds, job.envelope)
         times: dict[str, Any] = {"start": audio.start, "end": round(audio.start + audio.seconds, 6)}
         return dataclasses.replace(found, warnings=audio.warnings, audio=audio.recording, **times)
 
@@ -133,6 +144,7 @@ class Transcriber:
         dtype: that of the model's arithmetic; by default float16 on a GPU, and float32 elsewhere.
         language: chooses the adapter of a model such as MMS.
         encoding: that of the graph's or the n-gram model's text files, if they have no byte-order mark.
+        refine_edges: as for `Aligner`.
         search: with a graph, options of `pathsum.wfst.Decoder`; a `lattice_beam` gives each transcript a lattice, and
             each word a confidence. Without one: `beam_size`, `lm_weight`, `word_bonus`, `unknown_penalty` and
             `boost_weight`, as in `pathsum.search.CTCDecoder`.
@@ -149,10 +161,13 @@ class Transcriber:
         dtype: torch.dtype | None = None,
         language: str | None = None,
         encoding: str | None = None,
+        refine_edges: bool = True,
         **search: Any,
     ) -> None:
         options: dict[str, Any] = {"device": device, "dtype": dtype, "language": language, "encoding": encoding}
-        self._recognizer = Recognizer(model, graph=graph, words=words, lm=lm, **options, **search)
+        self._recognizer = Recognizer(
+            model, graph=graph, words=words, lm=lm, refine_edges=refine_edges, **options, **search
+        )
 
     def transcribe(
         self,

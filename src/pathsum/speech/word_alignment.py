@@ -19,6 +19,7 @@ from pathsum.align.lines import align_lines
 from pathsum.align.spans import TokenSpan
 from pathsum.speech.decoding import greedy_words
 from pathsum.speech.text import verbalize
+from pathsum.speech.text.lexicon import LexiconTokenizer
 from pathsum.speech.text.parse import ParsedText, TextWord
 from pathsum.speech.text.tokenize import Tokenizer
 from pathsum.text.vocabulary import Vocabulary
@@ -42,6 +43,7 @@ class Spelling(NamedTuple):
     labels: tuple[int, ...]
     text: str = ""
     is_reading: bool = False
+    is_phones: bool = False
 
 
 ABSENT, WILDCARD = Spelling(()), Spelling((-1,))
@@ -72,13 +74,13 @@ class WordPath:
 def _spellings(word: TextWord, starts_line: bool, tokenizer: Tokenizer, language: str) -> list[Spelling]:
     def spelled(text: str, is_reading: bool = False, after_space: bool = word.after_space) -> list[Spelling]:
         labels = tokenizer.tokenize(text, after_space)
-        return [Spelling(tuple(labels), text, is_reading)] if labels else []
+        return [Spelling(tuple(labels), text, is_reading, is_phones)] if labels else []
 
-    first = word.forms[0]
+    first, is_phones = word.forms[0], isinstance(tokenizer, LexiconTokenizer)
     if (labels := tokenizer.tokenize(first, word.after_space)) == []:
         return [ABSENT]
     is_sure = bool(labels) and not verbalize.needs_reading(first)
-    found = [Spelling(tuple(labels or ()), first)] * is_sure
+    found = [Spelling(tuple(labels or ()), first, False, is_phones)] * is_sure
     for form in word.forms[is_sure:]:
         for reading in verbalize.verbalize(form, language) if verbalize.needs_reading(form) else ():
             found += spelled(reading, is_reading=True)
@@ -101,6 +103,8 @@ def spell_lines(text: ParsedText, tokenizer: Tokenizer, language: str) -> list[l
         raise ValueError(f"{text.name}: holds no words")
     said, lost = ([p.word.forms[0] for p in some] for some in (words, [p for p in words if p.spellings == [WILDCARD]]))
     if len(lost) == len(said) or sum(map(str.isalpha, "".join(lost))) > sum(map(str.isalpha, "".join(said))) / 2:
+        if isinstance(tokenizer, LexiconTokenizer):
+            raise ValueError(f"{text.name}: {tokenizer.lexicon.name} lacks most of its words, such as {lost[0][:40]!r}")
         raise ValueError(
             f"{text.name}: the model cannot spell most of this script, such as {lost[0][:40]!r}: "
             "choose a model for its language"

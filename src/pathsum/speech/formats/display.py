@@ -46,7 +46,7 @@ def one_row(words: Sequence[DisplayWord]) -> str:
 
 
 class Pauses:
-    """A CTC model marks a sound with a spike, so cues and clips reach past their words, into the pauses."""
+    """Cues and clips reach past their words, into the pauses."""
 
     def __init__(self, alignment: AlignedText) -> None:
         speech = [(word.start, word.end) for word in alignment.words if word.end > word.start]

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from pathsum.speech.formats.display import DisplayWord, is_unspoken, lines_of, one_row
 from pathsum.speech.results import AlignedText, Word
-from pathsum.speech.text.textgrid import GAPS, LINES, UNSPOKEN, WORDS
+from pathsum.speech.text.textgrid import GAPS, LINES, TOKENS, UNSPOKEN, WORDS
 
 Interval = tuple[float, float, str]
 
@@ -41,10 +41,14 @@ def textgrid(alignment: AlignedText) -> str:
         if line.end > line.start and not is_unspoken(line):
             lines.append((line.start, line.end, one_row(words)))
             timed += [(shown.word.start, shown.word.end, shown.text) for shown in words if shown.is_timed]
+            if tokens := [(each.start, each.end, each.token) for shown in words for each in shown.word.tokens]:
+                tiers.setdefault((line.speaker, TOKENS), []).extend(tokens)
         else:
             tiers.setdefault((line.speaker, UNSPOKEN), []).append((line.start, line.start, one_row(words)))
     tiers[None, GAPS] = [(gap.start, gap.end, gap.heard) for gap in alignment.gaps]
-    for number, (speaker, level) in enumerate(sorted(tiers, key=lambda tier: tier[1] == UNSPOKEN), 1):
+    # Praat's scripts take tiers by number, and those of tokens came last into this format.
+    order = sorted(tiers, key=lambda tier: (tier[1] == TOKENS, tier[1] == UNSPOKEN))
+    for number, (speaker, level) in enumerate(order, 1):
         name = level if speaker is None else speaker if level == LINES else f"{speaker} - {level}"
         kind, labelled = "TextTier" if level == UNSPOKEN else "IntervalTier", tiers[speaker, level]
         own = [f'class = "{kind}"', f"name = {_quoted(name)}", "xmin = 0", f"xmax = {alignment.end:f}"]

@@ -14,7 +14,7 @@ from typing import Any
 import msgspec
 
 from pathsum._core import checks, errors
-from pathsum.speech.results import AlignedText, Word, as_one_line
+from pathsum.speech.results import AlignedText, AlignedWord, Word, as_one_line
 
 VERSION = 1
 _LEFT_OUT_IF_EMPTY = ("speaker", "track", "holes")
@@ -63,12 +63,19 @@ def _fields(record: object) -> dict[str, Any]:
     }
 
 
+def _word(word: AlignedWord) -> dict[str, Any]:
+    fields = vars(word) | {"characters": list(map(vars, word.characters)), "tokens": list(map(vars, word.tokens))}
+    if not word.tokens:
+        del fields["tokens"]
+    return fields
+
+
 def to_json(alignment: AlignedText, folder: Path) -> dict[str, Any]:
     """A line names its words by their range in the list of all."""
     ranges = itertools.pairwise(itertools.accumulate((len(line.words) for line in alignment.lines), initial=0))
     audio = alignment.audio and _fields(alignment.audio) | {"path": relative_path(alignment.audio.path, folder)}
     lines = [_fields(line) | {"words": each} for line, each in zip(alignment.lines, ranges, strict=True)]
-    words = [vars(word) | {"characters": list(map(vars, word.characters))} for word in alignment.words]
+    words = list(map(_word, alignment.words))
     rest = {"words": words, "lines": lines, "gaps": list(map(vars, alignment.gaps)), "audio": audio}
     return {"version": VERSION} | vars(alignment) | rest
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from pathsum.speech.audio import Samples
+from pathsum.speech.edges import Timing
 from pathsum.speech.models import hub
 from pathsum.speech.text.tokenize import ModelTokenizer
 
@@ -73,6 +74,10 @@ class Model(abc.ABC):
         self.tokenizer = ModelTokenizer(tokenizer, columns, hub.blank_of(name, self.network.config, columns))
         self.vocabulary = self.tokenizer.vocabulary
         self.set_dtype(dtype)
+
+    @property
+    def timing(self) -> Timing:
+        return Timing.of(self.frame_seconds, has_durations=bool(getattr(self.network.config, "durations", ())))
 
     @abc.abstractmethod
     def _load_network(self, name: str) -> Any: ...

@@ -7,7 +7,7 @@ and flags count. praatio looks for `item [` and the like instead, even inside a 
 import re
 from typing import NamedTuple
 
-LINES, WORDS, GAPS, UNSPOKEN = "lines", "words", "gaps", "unspoken"
+LINES, WORDS, TOKENS, GAPS, UNSPOKEN = "lines", "words", "tokens", "gaps", "unspoken"
 """The tiers that pathsum writes. With speakers, the first two are `NAME` and `NAME - words`, as MFA has them."""
 
 _HEADER = re.compile(r'\s*(File type = )?"ooTextFile')
@@ -53,11 +53,13 @@ def _tiers(text: str) -> list[tuple[str, bool, list[tuple[float, str]]]]:
 
 
 def read_intervals(text: str) -> list[Interval]:
-    """Those with a text, by their starts. The words and phones that an aligner made from them are left out."""
+    """Those with a text, by their starts. The words, tokens and phones that an aligner made from them are left out."""
     tiers, intervals = _tiers(text), []
     names = {name.lower() for name, _, _ in tiers}
     for name, has_intervals, entries in tiers:
         speaker, _, level = name.rpartition(" - ")
+        if level == TOKENS and name.removesuffix(TOKENS).lower() + WORDS in names:
+            continue
         if level.lower() not in (LINES, "utterances", WORDS, "phones", GAPS, UNSPOKEN):
             speaker, level = name, LINES
         owner = f"{speaker} - ".lower() if speaker else ""

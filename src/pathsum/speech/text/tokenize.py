@@ -31,7 +31,7 @@ def spoken_parts(word: str) -> list[str]:
     return [piece.strip("'") for piece in pieces if piece.strip("'")]
 
 
-def _normalizations(text: str) -> list[str]:
+def normalizations(text: str) -> list[str]:
     """The text, then ever plainer forms. Only Latin letters turn into ASCII: other scripts sound different."""
     decomposed = unicodedata.normalize("NFKD", text)
     bare = "".join(c for c in decomposed if not unicodedata.combining(c))
@@ -53,7 +53,7 @@ class Tokenizer(abc.ABC):
 
     def _nearest(self, text: str, after_space: bool) -> list[int] | None:
         if (text, after_space) not in self._cache:
-            encoded = (self._encode(form, after_space) for form in _normalizations(text))
+            encoded = (self._encode(form, after_space) for form in normalizations(text))
             self._cache[text, after_space] = next((ids for ids in encoded if ids is not None), None)
         return self._cache[text, after_space]
 
@@ -92,7 +92,12 @@ class ModelTokenizer(Tokenizer):
         if self._by_character:
             ids = [self._letters.get(character, -1) for character in text]
         else:
-            ids = self._tokenizer.encode(text, add_special_tokens=False)
+            try:
+                ids = self._tokenizer.encode(text, add_special_tokens=False)
+            except ImportError:  # Its tokenizer is one of phones.
+                raise ValueError(
+                    "the model's tokens are phones: give a lexicon (--lexicon), or install phonemizer"
+                ) from None
             if after_space and self._word_starts and not self._word_starts.intersection(ids[:1]):
                 ids = self._tokenizer.encode(" " + text, add_special_tokens=False)
             ids = ids[ids[:1] == [self.vocabulary.separator] :]
