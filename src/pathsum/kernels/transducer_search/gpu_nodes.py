@@ -63,7 +63,7 @@ def _is_label(columns: tl.tensor, SIZES: tl.constexpr) -> tl.tensor:
 @triton.jit
 def _scan(starts: tl.tensor, SIZES: tl.constexpr) -> "Any":
     """Read the tokens' logits once. Return each lane's best label, the maximum, and the log of the shifted sum."""
-    STEP: tl.constexpr = min(SIZES.slices, UNROLL)
+    STEP: tl.constexpr = SIZES.slices if SIZES.slices < UNROLL else UNROLL
     lane = tl.arange(0, SIZES.lanes)[None, :]
     best = tl.full([SIZES.window, SIZES.lanes], -INF, tl.float32)
     peak, total, column = best, tl.zeros(best.shape, tl.float32), tl.zeros(best.shape, tl.int32)
