@@ -42,8 +42,9 @@ def texts_of(words, wildcard=None, missing=0.0, wrong=0.0):
     return [(sum((part for part, _ in each), ()), sum(w for _, w in each)) for each in itertools.product(*choices)]
 
 
-@pytest.mark.parametrize(("frames", "width"), [(7, 3), pytest.param(700, 300, marks=pytest.mark.slow_if_interpreted)])
-def test_ctc_as_a_graph_is_ctc_loss(device, frames, width):
+@pytest.mark.slow_if_interpreted
+def test_ctc_as_a_graph_is_ctc_loss(device, interpreted):
+    frames, width = (6, 3) if interpreted else (700, 300)
     scores = (torch.randn(4, frames, 5, device=device) * 3).log_softmax(-1).requires_grad_()
     targets, lengths = (
         torch.randint(4, (4, width), device=device),
@@ -61,8 +62,11 @@ def test_ctc_as_a_graph_is_ctc_loss(device, frames, width):
     torch.testing.assert_close(best_path(scores, lengths, graphs).scores[:3], forced.sum(1))
 
 
-@TOPOLOGIES
-@pytest.mark.parametrize("wildcard", [None, 3])
+@pytest.mark.parametrize(
+    ("topology", "wildcard"),
+    [("standard", None), ("compact", 3)]
+    + [pytest.param(*each, marks=pytest.mark.slow_if_interpreted) for each in [("standard", 3), ("compact", None)]],
+)
 def test_graphs_from_targets_sum_over_their_texts(device, topology, wildcard):
     targets, scores, options = [[1, 1], [2], []], torch.randn(3, 4, 4), {"missing_weight": -0.7, "wrong_weight": -1.9}
     if wildcard:
@@ -76,7 +80,12 @@ def test_graphs_from_targets_sum_over_their_texts(device, topology, wildcard):
     check_best_path(scores, [4, 3, 2], graphs, device)
 
 
-def test_long_targets_with_wildcards(native):
+@pytest.mark.slow_if_interpreted
+def test_a_target_of_several_tiles(device, regime):
+    check_against_float64(torch.randn(1, 22, 40), [22], ctc_graphs([list(range(1, 21))]), device)
+
+
+def test_long_targets_with_wildcards(native, regime):
     graphs = wildcard_graphs(torch.randint(1, 4, (2, 1000)), [1000, 3], wildcard=4, wrong_weight=-1.0)
     check_against_float64(torch.randn(2, 1200, 5), [1200, 9], graphs, native, max_memory=0)
 
@@ -131,6 +140,7 @@ def test_compose_ctc_sums_over_the_acceptors_texts_and_passes_gradients_on(topol
         ([[1, 2], [1, 2]], [2, 2], [3, 4], r"^lengths\[1\] is 4, but the scores have 3 frames"),
     ],
 )
+@pytest.mark.slow_if_interpreted
 def test_a_bad_target_is_named_or_else_gives_nan(device, targets, labels, lengths, message):
     scores, targets, lengths = (
         torch.zeros(2, 3, 5, device=device),

@@ -55,13 +55,14 @@ def test_the_reference_is_the_sum_and_the_maximum_over_all_paths(seed):
     assert (score, tuple(arcs)) == (pytest.approx(max(paths.values())), max(paths, key=paths.get))
 
 
-@pytest.mark.parametrize("max_memory", [2**30, 0], ids=["kept", "recomputed"])
+@pytest.mark.parametrize("max_memory", [2**30, pytest.param(0, marks=pytest.mark.slow_if_interpreted)])
 def test_a_shared_graph(device, regime, max_memory):
     graph, scores = random_fsa(40, 150, 7, hubs=True, learnable=True), torch.randn(4, 5, 7) * 3
     check_against_float64(scores, [5, 0, 3, 4], graph, device, max_memory=max_memory)
     check_best_path(scores, [5, 0, 3, 4], graph, device, max_memory=max_memory)
 
 
+@pytest.mark.slow_if_interpreted
 @pytest.mark.parametrize("wrap", [list, FsaBatch])
 def test_a_graph_for_each_utterance(device, regime, wrap):
     sizes = [(1, 1), (30, 90), (5, 40)]
@@ -84,6 +85,7 @@ def test_random_graphs_batches_and_lengths(native, regime, seed):
     check_best_path(scores, lengths, graphs, native, max_memory=2**30 * (seed < 3))
 
 
+@pytest.mark.slow_if_interpreted
 def test_every_type_and_stride(device, dtype, regime):
     scores = torch.randn(5, 3, 2).to(dtype).permute(2, 1, 0)
     tolerance = {torch.float64: 1e-12, torch.float32: 2e-5}.get(dtype, torch.finfo(dtype).eps)
@@ -95,6 +97,7 @@ def test_long_utterances_keep_their_digits(native, regime):
     check_against_float64(scores, [1500, 1111], random_fsa(50, 400, 30, learnable=True), native)
 
 
+@pytest.mark.slow_if_interpreted
 def test_the_only_path_may_lie_far_below_the_best_states_of_both_directions(device, regime):
     """State 1 is a dead end and state 3 is never reached. Each outweighs the path through state 2 by e^3000 a frame."""
     arcs = [(0, 1, 0, 0.0), (1, 1, 0, 0.0), (0, 2, 1, 0.0), (2, 2, 1, 0.0), (2, 2, 2, 0.0), (3, 3, 0, 0.0)]
@@ -120,12 +123,14 @@ def test_no_path_nan_and_infinities_stay_with_their_utterance(device, regime):
     assert not gradient[[1, 5]].any()
 
 
+@pytest.mark.slow_if_interpreted
 def test_ties_go_to_the_lower_arc_at_the_earlier_frame(device, regime):
     graph = random_fsa(6, 200, 2, hubs=True)
     graph = graph.with_weights(graph.weights.round(), graph.finals.round())
     check_best_path(torch.randint(2, (2, 4, 2)).float(), [4, 3], graph, device)
 
 
+@pytest.mark.slow_if_interpreted
 @pytest.mark.parametrize(("batch", "frames", "arcs"), [(0, 3, 4), (2, 0, 4), (2, 3, 0)])
 def test_empty_input(device, regime, batch, frames, arcs):
     graph, lengths = random_fsa(3, arcs, 2, learnable=True), [frames] * batch
@@ -138,6 +143,7 @@ def test_empty_input(device, regime, batch, frames, arcs):
         assert torch.autograd.grad(totals.sum(), scores)[0].isfinite().all()
 
 
+@pytest.mark.slow_if_interpreted
 def test_occupancy_is_the_gradient_and_recomputing_changes_no_bit(device, regime):
     graph, scores = random_fsa(9, 30, 4), torch.randn(2, 4, 4, device=device, requires_grad=True)
     totals = total_score(scores, [4, 2], graph)

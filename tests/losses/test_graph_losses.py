@@ -49,6 +49,7 @@ def plain_mmi(scores, lm):
     return torch.stack(losses)
 
 
+@pytest.mark.slow_if_interpreted
 def test_mmi_is_the_targets_share_of_all_texts(device, lm):
     scores = torch.randn(3, 4, 3) * 2 + 50
     expected = loss_and_gradient(lambda x: plain_mmi(x, lm), scores.double())
@@ -59,6 +60,7 @@ def test_mmi_is_the_targets_share_of_all_texts(device, lm):
     assert not found[1][2, 2:].any()
 
 
+@pytest.mark.slow_if_interpreted
 def test_otc_is_the_total_of_wildcard_graphs(device):
     options, logits = {"missing_weight": -0.5, "wrong_weight": -2.0}, torch.randn(3, 4, 3) * 2
 

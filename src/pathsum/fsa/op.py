@@ -78,7 +78,7 @@ def total(
 @total.register_fake
 def _(scores: Tensor, lengths: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
     graphs, (max_memory, _, needs_grad) = Graphs._make(rest[:-3]), rest[-3:]
-    return _allocate(scores, graphs.num_states(), graphs.tiling(scores).lanes, max_memory, needs_grad)[:2]
+    return _allocate(scores, graphs.num_states(), graphs.team_size(scores), max_memory, needs_grad)[:2]
 
 
 @operator("fsa_gradient")

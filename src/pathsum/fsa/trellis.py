@@ -42,14 +42,14 @@ class Graphs(NamedTuple):
         """Of the largest."""
         return self.chain().num_states(self.table.shape[1]) if self.weights is None else max([1, *self.sizes[::2]])
 
-    def tiling(self, scores: Tensor) -> Tiling:
-        batch, _, vocabulary = scores.shape
-        if self.weights is None:
-            count, arcs = 0, self.num_states() * (self.chain().period + 1)
-        else:
-            count, arcs = len(self.sizes) // 2, max([0, *self.sizes[1::2]])
-        found: Tiling = kernels.load("fsa", scores.device).tiling(batch, count, arcs, vocabulary, scores.device)
-        return found
+    def num_arcs(self) -> int:
+        """Likewise, or a bound."""
+        return self.num_states() * (self.chain().period + 1) if self.weights is None else max([0, *self.sizes[1::2]])
+
+    def team_size(self, scores: Tensor) -> int:
+        (batch, _, vocabulary), count = scores.shape, 0 if self.weights is None else len(self.sizes) // 2
+        lanes: int = kernels.load("fsa", scores.device).team_size(batch, count, self.num_arcs(), vocabulary)
+        return lanes
 
 
 class Plan(NamedTuple):
@@ -97,7 +97,8 @@ def _by_teams(scores: Tensor, lanes: int) -> Tensor:
 
 def make_trellis(scores: Tensor, lengths: Tensor, graphs: Graphs, sets_alarm: bool = False) -> Trellis:
     """With `sets_alarm`, the thread's `Alarm` tells whether targets and lengths were bad."""
-    backend, tiling, lengths = kernels.load("fsa", device := scores.device), graphs.tiling(scores), lengths.contiguous()
+    backend, lengths = kernels.load("fsa", device := scores.device), lengths.contiguous()
+    tiling = backend.tiling(graphs.team_size(scores), scores.shape[0], graphs.num_arcs(), device)
     if graphs.target_lengths is not None:
         alarm = Alarm.of(device) if sets_alarm else None
         targets = graphs.table.contiguous(), graphs.target_lengths.contiguous()

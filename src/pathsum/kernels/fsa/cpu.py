@@ -30,6 +30,7 @@ from pathsum.kernels.fsa.layout import (
     LEAVING,
     MAX_EXPONENT,
     NEIGHBOUR,
+    NEXT,
     STEPS,
     Chain,
     Posteriors,
@@ -318,10 +319,13 @@ def trace_kernel(
                 path[field, b, t] = own[field, entry]
 
 
-def tiling(batch: int, graphs: int, arcs: int, vocabulary: int, device: torch.device) -> Tiling:
+def team_size(batch: int, graphs: int, arcs: int, vocabulary: int) -> int:
     """For `graphs` graphs, of which the largest has `arcs` arcs."""
-    shares = graphs == 1 and batch >= MIN_SHARING and arcs >= vocabulary
-    return Tiling(WIDTH, 1, (1,)) if shares else Tiling(1, WIDTH, (1, WIDTH))
+    return WIDTH if graphs == 1 and batch >= MIN_SHARING and arcs >= vocabulary else 1
+
+
+def tiling(lanes: int, batch: int, arcs: int, device: torch.device) -> Tiling:
+    return Tiling(WIDTH, 1, (1,)) if lanes > 1 else Tiling(1, WIDTH, (1, WIDTH))
 
 
 def chain_tables(
@@ -339,6 +343,7 @@ def chain_tables(
     state = np.arange(count * WIDTH).reshape(count, WIDTH)
     tiles = np.empty((batch, 2, count, HEADER + WIDTH), np.int32)
     tiles[..., FIRST_ENTRY], tiles[..., STEPS], tiles[..., GROUP] = state[:, 0] * steps, steps, 1
+    tiles[..., NEXT] = np.roll(np.arange(count), -1)
     tiles[..., HEADER:] = np.where(state < (chain.period * labels + chain.period // 2)[:, None, None, None], state, -1)
     entries, weights = np.empty((batch, 2, 3, count, steps, WIDTH), np.int32), []
     for side in (LEAVING, ENTERING):

@@ -18,9 +18,12 @@ from pathsum.kernels.fsa.gpu_recursion import (
     FIRST_ENTRY,
     GROUP,
     HEADER,
+    NEXT,
     RADIX,
     STEPS,
+    VECTOR,
     backward_kernel,
+    count_place,
     forward_kernel,
     frames_of,
     scale_of,
@@ -54,8 +57,8 @@ def _token_of(
 def chain_kernel(
     targets: tl.tensor, target_lengths: tl.tensor, lengths: tl.tensor, tiles: tl.tensor, entries: tl.tensor,
     weights: tl.tensor, max_labels: tl.int32, max_frames: tl.int32, vocabulary: tl.int32, tile_count: tl.int32,
-    blank: tl.int32, wildcard: tl.int32, compact: tl.int32, missing_weight: tl.float64, wrong_weight: tl.float64,
-    alarm: tl.int64, PERIOD: tl.constexpr, SLOTS: tl.constexpr,
+    parts: tl.int32, blank: tl.int32, wildcard: tl.int32, compact: tl.int32, missing_weight: tl.float64,
+    wrong_weight: tl.float64, alarm: tl.int64, PERIOD: tl.constexpr, SLOTS: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program checks one target, and writes one tile of its graph on both sides. `alarm` is an address, or 0."""
     REAL: tl.constexpr = weights.dtype.element_ty
@@ -73,7 +76,8 @@ def chain_kernel(
     for side in tl.static_range(2):
         header = tiles + ((2 * b + side) * tile_count + tile) * (HEADER + SLOTS)
         tl.store(header + FIRST_ENTRY, first_entry)
-        tl.store(header + STEPS, tl.where(tile * SLOTS < count, PERIOD + 1, 0))
+        tl.store(header + STEPS, PERIOD + 1)
+        tl.store(header + NEXT, tl.where((tile + parts) * SLOTS < count, tile + parts, 0))
         tl.store(header + GROUP, 1)
         tl.store(header + HEADER + slot, tl.where(state < count, state, -1))
         first = state // PERIOD * PERIOD - HALF if side == ENTERING else (state + HALF) // PERIOD * PERIOD
@@ -108,15 +112,15 @@ def gradient_kernel(
     team, t = (tl.program_id(0) // span).to(tl.int64), begin + tl.program_id(0) % span
     lane, column = tl.arange(0, LANES)[None, :], tl.arange(0, BLOCK)[:, None]
     b, live = team * LANES + lane, t < frames_of(lengths, team, batch, max_frames, LANES)
-    counts += tl.program_id(0).to(tl.int64) * vocabulary * LANES
+    counts += tl.program_id(0).to(tl.int64) * vocabulary * LANES + count_place(lane, LANES)
     mass = tl.zeros([BLOCK, LANES], tl.int64)
     for first in range(0, vocabulary, BLOCK):
-        mass += tl.load(counts + (first + column) * LANES + lane, live & (first + column < vocabulary), 0)
+        mass += tl.load(counts + (first + column) * LANES, live & (first + column < vocabulary), 0)
     whole = tl.maximum(tl.sum(mass, 0, keep_dims=True), 1).to(REAL)
     factor = tl.where(live, scale_of(totals, grad_output, b, batch), 0.0).to(REAL)
     for first in range(0, vocabulary, BLOCK):
         exists = first + column < vocabulary
-        share = tl.load(counts + (first + column) * LANES + lane, live & exists, 0).to(REAL) * (1 / whole)
+        share = tl.load(counts + (first + column) * LANES, live & exists, 0).to(REAL) * (1 / whole)
         tl.store(gradient + b * out_b + t * out_t + first + column, share * factor, exists & (b < batch))
 
 
@@ -133,24 +137,23 @@ def trace_kernel(
     state = tl.load(path + b * max_frames + begin - 1, (begin > 0) & (begin < end), 0)
     for t in range(begin, end):
         row = rows + (tl.cast(t % ring, tl.int64) * tl.cdiv(batch, lanes) + b // lanes) * row_size
-        entry = tl.load(row + 2 * (state * lanes + b % lanes) + 1).to(tl.int32)
+        entry = tl.load(row + (2 * state + 1) * lanes + b % lanes).to(tl.int32)
         fields = tl.load(entries + field * width + entry, field < 3)
         tl.store(path + (field * batch + b) * max_frames + t, fields, field < 3)
         state = tl.load(entries + entry).to(tl.int64)
 
 
 class Shape(NamedTuple):
-    """A program's block, the steps that it has in flight, its warps, and how many such programs a processor runs."""
+    """A program's block, the steps that it has in flight, and how many such programs a processor runs."""
 
     lanes: int
     slots: int
     unroll: int
-    warps: int
     resident: int
 
 
-ALONE = Shape(1, 512, 4, 16, 2)
-SHARING = Shape(16, 32, 4, 8, 4)
+ALONE = Shape(1, 512, 4, 2)
+SHARING = Shape(16, 128, 2, 1)
 MAX_ARCS_ALONE = 16_384
 """A larger graph is split among programs."""
 MIN_SHARING = 4
@@ -162,16 +165,19 @@ def _processors(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 2
 
 
-def tiling(batch: int, graphs: int, arcs: int, vocabulary: int, device: torch.device) -> Tiling:
+def team_size(batch: int, graphs: int, arcs: int, vocabulary: int) -> int:
     """For `graphs` graphs, of which the largest has `arcs` arcs."""
-    is_large = arcs > MAX_ARCS_ALONE
-    shape = SHARING if is_large and graphs == 1 and batch >= MIN_SHARING and vocabulary < 2**26 else ALONE
-    groups = (*(size for size in (1, RADIX.value, RADIX.value**2) if size < shape.slots), shape.slots)
-    if not is_large:
-        return Tiling(shape.lanes, shape.slots, groups)
-    # The parts do not depend on the batch, so neither do a graph's tiles, nor the order of a sum.
-    parts = min(_processors(device) * shape.resident // 2, ceil_div(arcs, 2 * shape.slots * shape.unroll))
-    return Tiling(shape.lanes, shape.slots, groups, max(parts, 2))
+    shares = graphs == 1 and arcs > MAX_ARCS_ALONE and batch >= MIN_SHARING and vocabulary < 2**26
+    return SHARING.lanes if shares else 1
+
+
+def tiling(lanes: int, batch: int, arcs: int, device: torch.device) -> Tiling:
+    shape, slots, parts = SHARING if lanes > 1 else ALONE, power_of_two(ceil_div(arcs, 3), 128, ALONE.slots), 1
+    if arcs > MAX_ARCS_ALONE:
+        # The teams' parts fill the GPU. Rounding keeps changing batches to a few layouts of a graph.
+        share = _processors(device) * shape.resident // power_of_two(ceil_div(batch, lanes), 1, 64)
+        slots, parts = shape.slots, max(min(share, ceil_div(arcs, 8 * shape.slots)), 2)
+    return Tiling(lanes, slots, (*(size for size in (1, RADIX.value, RADIX.value**2) if size < slots), slots), parts)
 
 
 def readable(scores: Tensor) -> Tensor:
@@ -193,8 +199,8 @@ def chain_tables(
         scores.new_empty((batch, 2 * width + states), dtype=working_dtype(scores)),
     )
     chain_kernel(
-        batch * count, 4, targets, target_lengths, lengths, *tables, max_labels, max_frames, vocabulary, count, *chain,
-        0 if alarm is None else alarm.data_ptr(), chain.period, slots,
+        batch * count, 4, targets, target_lengths, lengths, *tables, max_labels, max_frames, vocabulary, count,
+        tiling.parts, *chain, 0 if alarm is None else alarm.data_ptr(), chain.period, slots,
     )  # fmt: skip
     return tables
 
@@ -217,7 +223,8 @@ def _launch(
         scores, lengths, tiles, entries, weights, counters, *tensors, *scores.stride()[:2], lengths.shape[0],
         max_frames, graphs, weights.shape[1] - 2 * width, tile_count, width, parts, *sizes,
     )  # fmt: skip
-    kernel(programs, shape.warps, *arguments, lanes, slots, shape.unroll, parts > 1, option)
+    warps = slots * max(lanes // VECTOR.value, 1) // 32
+    kernel(programs, warps, *arguments, lanes, slots, shape.unroll, parts > 1, option)
 
 
 def sum_backward(trellis: Trellis, betas: Tensor, totals: Tensor, first: int, last: int) -> None:

@@ -1,8 +1,8 @@
 """The recursions over a graph on the GPU.
 
-A program works on one tile at a time, as a SLOTS×LANES block, and has UNROLL steps' loads in flight. With many lanes,
-an arc is read once for a whole team, and its neighbour's values are one run of memory. In a row, a state's two numbers
-are neighbours, so that float32 takes one load.
+A program works on one tile at a time, as a SLOTS×LANES block. It has UNROLL steps' values in flight, and the entries of
+the next UNROLL. With many lanes, a thread owns VECTOR of them, which share an arc's loads and addresses. In a row, each
+state has its lanes' mantissas and then their exponents.
 """
 
 import triton
@@ -16,8 +16,9 @@ from pathsum.kernels.fsa import layout
 
 LEAVING, ENTERING = tl.constexpr(layout.LEAVING), tl.constexpr(layout.ENTERING)
 FIRST_ENTRY, STEPS, GROUP = tl.constexpr(layout.FIRST_ENTRY), tl.constexpr(layout.STEPS), tl.constexpr(layout.GROUP)
-HEADER, LABEL = tl.constexpr(layout.HEADER), tl.constexpr(layout.LABEL)
+NEXT, HEADER, LABEL = tl.constexpr(layout.NEXT), tl.constexpr(layout.HEADER), tl.constexpr(layout.LABEL)
 MAX_EXPONENT = tl.constexpr(layout.MAX_EXPONENT)
+VECTOR = tl.constexpr(4)
 RADIX = tl.constexpr(8)
 """A group has a power of this many slots, or all of a tile's."""
 UNIT = tl.constexpr(2.0**56)
@@ -59,7 +60,7 @@ def _sweep(
     VISIT: tl.constexpr, trellis: "Operands", operands: "Operands", schedule: "Operands", SIDE: tl.constexpr,
     LANES: tl.constexpr, SLOTS: tl.constexpr, UNROLL: tl.constexpr, SPLIT: tl.constexpr, OPTION: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Visit every tile of the rows `first` to `last`: down for beta, and up for alpha.
+    """Visit every tile of the rows `first` to `last`: down for beta, and up for alpha. VISIT returns the next tile.
 
     Without SPLIT a program owns a team. With it, programs take turns from a counter. A turn is one part of one team's
     row, and waits for that team's row before, whose turns were all taken earlier. Other teams fill the wait.
@@ -74,8 +75,10 @@ def _sweep(
             frames, finished = frames_of(lengths, team, batch, max_frames, LANES), counters + (team + 1) * COUNTER
             _wait_for(finished, done * parts)
             t = last - done if SIDE == LEAVING else first + done
-            for tile in range(turn % parts, tile_count, parts):
-                VISIT(trellis, operands, team.to(tl.int64), frames, t, tile, LANES, SLOTS, UNROLL, OPTION)
+            tile, more = turn % parts, turn % parts < tile_count
+            while more:
+                tile = VISIT(trellis, operands, team.to(tl.int64), frames, t, tile, LANES, SLOTS, UNROLL, OPTION)
+                more = tile > 0
             tl.debug_barrier()
             tl.atomic_add(finished, 1, sem="release")
             turn = tl.atomic_add(counters, 1, sem="relaxed")
@@ -85,25 +88,34 @@ def _sweep(
         last = tl.minimum(last, tl.max(frames))
         for done in range(last - first + 1):
             t = last - done if SIDE == LEAVING else first + done
-            for tile in range(tile_count):
-                VISIT(trellis, operands, team.to(tl.int64), frames, t, tile, LANES, SLOTS, UNROLL, OPTION)
+            tile, more = done * 0, done >= 0
+            while more:
+                tile = VISIT(trellis, operands, team.to(tl.int64), frames, t, tile, LANES, SLOTS, UNROLL, OPTION)
+                more = tile > 0
             tl.debug_barrier()
 
 
 @triton.jit
 def _open_tile(
-    trellis: "Operands", team: tl.tensor, tile: tl.tensor, frame: tl.tensor, SIDE: tl.constexpr, SLOTS: tl.constexpr
-) -> "tuple[Operands, tl.tensor, tl.tensor, tl.tensor]":
-    """What `_load_arcs` needs, each slot's state (SLOTS×1), the size of the groups, and the final weights."""
-    scores, _, tiles, entries, weights, stride_team, stride_t, _, _, graphs, states, tile_count, width = trellis
+    trellis: "Operands", team: tl.tensor, tile: tl.tensor, frame: tl.tensor, frames: tl.tensor,
+    SIDE: tl.constexpr, SLOTS: tl.constexpr,
+) -> "tuple[Operands, tl.tensor, tl.tensor, tl.tensor, tl.tensor]":  # fmt: skip
+    """The tile's arcs, each slot's state (SLOTS×1), the size of the groups, the next tile, and the final weights.
+
+    It has no steps if the frame does not exist. With many lanes, those past their own end compute what nobody reads.
+    """
+    scores, _, tiles, entries, weights, stride_team, stride_t = trellis[:7]
+    max_frames, graphs, states, tile_count, width = trellis[8:]
     g, slot = tl.where(graphs > 1, team, 0), tl.arange(0, SLOTS)[:, None]
     header = tiles + ((2 * g + SIDE) * tile_count + tile) * (HEADER + SLOTS)
     weights += g * (2 * width + states)
+    exists = (frame >= 0) & (frame < (max_frames if frames.shape[1] > 1 else tl.max(frames)))
     arcs = (
-        tl.load(header + STEPS), tl.load(header + FIRST_ENTRY) + slot, entries + (2 * g + SIDE) * 3 * width,
-        weights + SIDE * width, width, scores + team * stride_team + frame * stride_t,
+        tl.where(exists, tl.load(header + STEPS), 0), tl.load(header + FIRST_ENTRY) + slot,
+        entries + (2 * g + SIDE) * 3 * width, weights + SIDE * width, width,
+        scores + team * stride_team + frame * stride_t,
     )  # fmt: skip
-    return arcs, tl.load(header + HEADER + slot), tl.load(header + GROUP), weights + 2 * width
+    return arcs, tl.load(header + HEADER + slot), tl.load(header + GROUP), tl.load(header + NEXT), weights + 2 * width
 
 
 @triton.jit
@@ -112,24 +124,22 @@ def _row(trellis: "Operands", rows: tl.tensor, index: tl.tensor, team: tl.tensor
 
 
 @triton.jit
-def _load_pairs(row: tl.tensor, state: tl.tensor, mask: tl.tensor) -> "Scaled":
-    place = state * mask.shape[1] + tl.arange(0, mask.shape[1])[None, :]
-    if row.dtype.element_ty == tl.float64:
-        return tl.load(row + 2 * place, mask, 0.0), tl.load(row + 2 * place + 1, mask, 0.0)
-    else:
-        word = tl.load(row.to(tl.pointer_type(tl.uint64)) + place, mask, 0)
-        return word.to(tl.uint32).to(tl.float32, bitcast=True), (word >> 32).to(tl.uint32).to(tl.float32, bitcast=True)
+def _lanes(start: tl.tensor, offset: tl.tensor, LANES: tl.constexpr) -> tl.tensor:
+    """Pointers to LANES elements from each offset. Many lanes are aligned for whole vectors."""
+    pointers = (start + tl.arange(0, LANES)[None, :]) + offset
+    return pointers if LANES == 1 else tl.multiple_of(pointers, [16, 16])
+
+
+@triton.jit
+def _load_pairs(row: tl.tensor, state: tl.tensor, LANES: tl.constexpr) -> "Scaled":
+    pointers = _lanes(row, state * (2 * LANES), LANES)
+    return tl.load(pointers), tl.load(pointers + LANES)
 
 
 @triton.jit
 def _store_pairs(row: tl.tensor, state: tl.tensor, pair: "Scaled", mask: tl.tensor) -> None:
-    place = state * pair[0].shape[1] + tl.arange(0, pair[0].shape[1])[None, :]
-    if row.dtype.element_ty == tl.float64:
-        tl.store(row + 2 * place, pair[0], mask)
-        tl.store(row + 2 * place + 1, pair[1], mask)
-    else:
-        low, high = pair[0].to(tl.uint32, bitcast=True), pair[1].to(tl.uint32, bitcast=True)
-        tl.store(row.to(tl.pointer_type(tl.uint64)) + place, high.to(tl.uint64) << 32 | low.to(tl.uint64), mask)
+    LANES: tl.constexpr = pair[0].shape[1]
+    scaled.store(_lanes(row, state * (2 * LANES), LANES), LANES, pair, mask)
 
 
 @triton.jit
@@ -139,46 +149,52 @@ def _leads(state: tl.tensor, group: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _load_arcs(
-    arcs: "Operands", first: tl.tensor, row: tl.tensor, active: tl.tensor, UNROLL: tl.constexpr
-) -> "tuple[Operands, Operands, Operands]":
-    """For UNROLL steps from `first`: the labels, the weights plus the scores, and the neighbours' values."""
-    steps, entry, entries, weights, width, scores = arcs
+def _load_entries(arcs: "Operands", first: tl.tensor, UNROLL: tl.constexpr) -> "Operands":
+    """The neighbour, label and weight of each of UNROLL steps from `first`. Padding reads state 0 and label 0."""
+    steps, entry, entries, weights, width, _ = arcs
     SLOTS: tl.constexpr = entry.shape[0]
-    LANES: tl.constexpr = active.shape[1]
-    labels: "Operands" = ()
-    sums: "Operands" = ()
-    values: "Operands" = ()
+    at = entry + first * SLOTS
+    neighbours, labels, weights = entries + at, entries + LABEL * width + at, weights + at
+    fields: "Operands" = ()
     for i in tl.static_range(UNROLL):
-        at, exists = entry + (first + i) * SLOTS, first + i < steps
-        weight, label = tl.load(weights + at, exists, -INF), tl.load(entries + LABEL * width + at, exists, 0)
-        wanted = (weight != -INF) & active
-        score = tl.load(scores + (label * LANES + tl.arange(0, LANES)[None, :]), wanted, -INF)
-        value = _load_pairs(row, tl.load(entries + at, exists, 0), wanted)
-        labels, values = labels + (label,), values + (value,)
-        sums = sums + (score.to(value[0].dtype) + weight.to(value[0].dtype),)
-    return labels, sums, values
+        exists = first + i < steps
+        fields = fields + (
+            tl.load(neighbours + i * SLOTS, exists, 0), tl.load(labels + i * SLOTS, exists, 0),
+            tl.load(weights + i * SLOTS, exists, -INF),
+        )  # fmt: skip
+    return fields
 
 
 @triton.jit
-def _add_terms(total: "Scaled", sums: "Operands", values: "Operands") -> "tuple[Scaled, Operands]":
-    """Add each value × exp(sum). Also return the terms, as mantissas for the new total's exponent.
+def _gather(fields: "Operands", scores: tl.tensor, row: tl.tensor, LANES: tl.constexpr) -> "tuple[Operands, ...]":
+    """For each step of `_load_entries`: the weights, the scores and the neighbours' values."""
+    terms: "tuple[Operands, ...]" = ()
+    for i in tl.static_range(0, len(fields), 3):
+        value, score = _load_pairs(row, fields[i], LANES), tl.load(_lanes(scores, fields[i + 1] * LANES, LANES))
+        terms = terms + ((fields[i + 2].to(row.dtype.element_ty), score.to(row.dtype.element_ty), value),)
+    return terms
+
+
+@triton.jit
+def _add_terms(total: "Scaled", factors: "tuple[Operands, ...]") -> "tuple[Scaled, Operands]":
+    """Add each value × exp(weight + score). Also return the terms, as mantissas for the new total's exponent.
 
     All share the largest exponent, so a term costs one `exp2`. Zero times NaN is zero: a NaN off every path reaches no
     result.
     """
     top = total[1]
     parts: "Operands" = ()
-    for i in tl.static_range(len(sums)):
-        power = sums[i] * LOG2_E
-        whole = tl.floor(tl.minimum(power, MAX_EXPONENT))
-        exponent = values[i][1] + whole
-        top, parts = tl.maximum(top, exponent), parts + ((power - whole, exponent),)
+    for i in tl.static_range(len(factors)):
+        weight, score, value = factors[i]
+        power = (weight + score) * LOG2_E
+        whole = tl.floor(tl.minimum(power, tl.where(weight == -INF, weight, MAX_EXPONENT)))
+        exponent = value[1] + whole
+        top, parts = tl.maximum(top, exponent), parts + ((value[0], power - whole, exponent),)
     mantissa = total[0] * tl.exp2(total[1] - top)
     terms: "Operands" = ()
-    for i in tl.static_range(len(sums)):
-        fraction, exponent = parts[i]
-        term = tl.where(exponent > ZERO / 2, values[i][0] * tl.exp2((exponent - top) + fraction), 0.0)
+    for i in tl.static_range(len(parts)):
+        multiple, fraction, exponent = parts[i]
+        term = tl.where(exponent > ZERO / 2, multiple * tl.exp2((exponent - top) + fraction), 0.0)
         mantissa, terms = mantissa + term, terms + (term,)
     return (mantissa, top), terms
 
@@ -244,15 +260,15 @@ def _store_totals(
 def _beta_tile(
     trellis: "Operands", operands: "Operands", team: tl.tensor, frames: tl.tensor, t: tl.tensor, tile: tl.tensor,
     LANES: tl.constexpr, SLOTS: tl.constexpr, UNROLL: tl.constexpr, _: tl.constexpr,
-) -> None:  # fmt: skip
+) -> tl.tensor:  # fmt: skip
     betas, totals, ring = operands
-    arcs, state, group, finals = _open_tile(trellis, team, tile, t, LEAVING, SLOTS)
+    arcs, state, group, next_tile, finals = _open_tile(trellis, team, tile, t, frames, LEAVING, SLOTS)
     following, active = _row(trellis, betas, (t + 1) % ring, team, LANES), t < frames
     final = tl.load(finals + state, state >= 0, -INF)
-    total = _zero(betas.dtype.element_ty, SLOTS, LANES)
+    total, fields = _zero(betas.dtype.element_ty, SLOTS, LANES), _load_entries(arcs, 0, UNROLL)
     for first in range(0, arcs[0], UNROLL):
-        _labels, sums, values = _load_arcs(arcs, first, following, active, UNROLL)
-        total, _terms = _add_terms(total, sums, values)
+        factors, fields = _gather(fields, arcs[5], following, LANES), _load_entries(arcs, first + UNROLL, UNROLL)
+        total, _terms = _add_terms(total, factors)
     total = _within_groups(_sum_within, total, group)
     power = final * LOG2_E
     whole = tl.floor(tl.minimum(power, MAX_EXPONENT))
@@ -261,24 +277,27 @@ def _beta_tile(
     if t == 0:
         value = (total[1].to(tl.float64) + tl.log2(tl.abs(total[0])).to(tl.float64)) * LN_2
         _store_totals(trellis, totals, team, _leads(state, group) & (state == 0), value)
+    return next_tile
 
 
 @triton.jit
 def _viterbi_tile(
     trellis: "Operands", operands: "Operands", team: tl.tensor, frames: tl.tensor, t: tl.tensor, tile: tl.tensor,
     LANES: tl.constexpr, SLOTS: tl.constexpr, UNROLL: tl.constexpr, _: tl.constexpr,
-) -> None:  # fmt: skip
+) -> tl.tensor:  # fmt: skip
     """NaN counts as +inf, and a tie goes to the first entry."""
     rows, totals, ring = operands
-    arcs, state, group, finals = _open_tile(trellis, team, tile, t, LEAVING, SLOTS)
+    arcs, state, group, next_tile, finals = _open_tile(trellis, team, tile, t, frames, LEAVING, SLOTS)
     following, active = _row(trellis, rows, (t + 1) % ring, team, LANES), t < frames
     best, choice = tl.full([SLOTS, LANES], -INF, tl.float64), tl.zeros([SLOTS, LANES], tl.int32)
+    fields = _load_entries(arcs, 0, UNROLL)
     for first in range(0, arcs[0], UNROLL):
-        _labels, sums, values = _load_arcs(arcs, first, following, active, UNROLL)
+        factors, fields = _gather(fields, arcs[5], following, LANES), _load_entries(arcs, first + UNROLL, UNROLL)
         for i in tl.static_range(UNROLL):
-            candidate = sums[i] + values[i][0]
+            weight, score, rest = factors[i]
+            candidate = (score + weight) + rest[0]
             candidate = tl.where(candidate < INF, candidate, INF)
-            wins = active & (sums[i] != -INF) & (values[i][0] != -INF) & (candidate > best)
+            wins = (weight != -INF) & (score != -INF) & (rest[0] != -INF) & (candidate > best)
             best, choice = tl.where(wins, candidate, best), tl.where(wins, arcs[1] + (first + i) * SLOTS, choice)
     best, entry = _within_groups(_best_within, (best, choice.to(tl.float64)), group)
     final = tl.load(finals + state, state >= 0, -INF).to(tl.float64)
@@ -286,61 +305,76 @@ def _viterbi_tile(
     _store_pairs(_row(trellis, rows, t % ring, team, LANES), state, (best, entry), _leads(state, group))
     if t == 0:
         _store_totals(trellis, totals, team, _leads(state, group) & (state == 0), best)
+    return next_tile
+
+
+@triton.jit
+def count_place(lane: tl.tensor, LANES: tl.constexpr) -> tl.tensor:
+    """A lane's place among a label's counts. Each atomic of neighbouring threads then goes to neighbouring words."""
+    return lane if LANES == 1 else lane % VECTOR * (LANES // VECTOR) + lane // VECTOR
 
 
 @triton.jit
 def _count(counts: tl.tensor, label: tl.tensor, occupancy: tl.tensor, wanted: tl.tensor) -> None:
-    place = label * occupancy.shape[1] + tl.arange(0, occupancy.shape[1])[None, :]
-    tl.atomic_add(counts + place, (occupancy * UNIT).to(tl.int64), wanted & (occupancy >= 1 / UNIT), sem="relaxed")
+    """Add occupancies to their labels' counts. A NaN lies on no path, and adds nothing."""
+    LANES: tl.constexpr = occupancy.shape[1]
+    if LANES == 1:
+        parts = (occupancy,)
+    else:
+        even, odd = tl.split(tl.reshape(occupancy, [occupancy.shape[0], LANES // VECTOR, 2, 2]))
+        even, odd = tl.split(even), tl.split(odd)
+        parts = (even[0], odd[0], even[1], odd[1])
+    pointers = (counts + tl.arange(0, LANES // len(parts))[None, :]) + label * LANES
+    for i in tl.static_range(len(parts)):
+        units = (tl.minimum(parts[i], 2.0) * UNIT).to(tl.int64)
+        tl.atomic_add(pointers + i * (LANES // VECTOR), units, wanted & (parts[i] >= 1 / UNIT), sem="relaxed")
 
 
 @triton.jit
 def _add_gradients(gradients: tl.tensor, posterior: tl.tensor, scale: tl.tensor, wanted: tl.tensor) -> None:
-    """One program owns these sums at each frame, and the frames come in order."""
+    """One program owns these sums at each frame, and the frames come in order. A NaN lies on no path."""
+    posterior = tl.where(posterior > 0, tl.minimum(posterior, 1.0), 0.0)
     tl.store(gradients, tl.load(gradients, wanted, 0.0) + tl.sum(posterior * scale, 1, keep_dims=True), wanted)
-
-
-@triton.jit
-def _posterior(product: tl.tensor) -> tl.tensor:
-    """At most 1 when exponents are rounded, and 0 for a NaN that lies on no path."""
-    return tl.where(product > 0, tl.minimum(product, 1.0), 0.0)
 
 
 @triton.jit
 def _alpha_tile(
     trellis: "Operands", operands: "Operands", team: tl.tensor, frames: tl.tensor, t: tl.tensor, tile: tl.tensor,
     LANES: tl.constexpr, SLOTS: tl.constexpr, UNROLL: tl.constexpr, WEIGHT_GRADS: tl.constexpr,
-) -> None:  # fmt: skip
+) -> tl.tensor:  # fmt: skip
     """A term times its state's beta is an arc's posterior. A slot adds up a run of one label, then counts it."""
     alphas, betas, origin, totals, grad_output, counts, weight_grads, ring, begin, span, vocabulary = operands
     REAL: tl.constexpr = alphas.dtype.element_ty
-    arcs, state, group, _finals = _open_tile(trellis, team, tile, t - 1, ENTERING, SLOTS)
-    previous, active = _row(trellis, alphas, (t + 1) & 1, team, LANES), (t > 0) & (t <= frames)
+    arcs, state, group, next_tile, _finals = _open_tile(trellis, team, tile, t - 1, frames, ENTERING, SLOTS)
+    previous = _row(trellis, alphas, (t + 1) & 1, team, LANES)
     counts += (team * span + (t - 1 - begin)) * vocabulary * LANES
-    whole = _load_pairs(_row(trellis, origin, t * 0, team, LANES), tl.zeros([1, 1], tl.int32), frames >= 0)
-    beta = _load_pairs(_row(trellis, betas, t % ring, team, LANES), state, (state >= 0) & (t <= frames))
-    rest = tl.where(whole[1] > ZERO, beta[0] * (1 / whole[0]), 0.0), beta[1] - whole[1]
+    whole = _load_pairs(_row(trellis, origin, t * 0, team, LANES), tl.zeros([1, 1], tl.int32), LANES)
+    beta = _load_pairs(_row(trellis, betas, t % ring, team, LANES), tl.maximum(state, 0), LANES)
+    rest = beta[0] * tl.where((whole[1] > ZERO) & (t <= frames), 1 / whole[0], 0.0), beta[1] - whole[1]
     if WEIGHT_GRADS:
         weight_grads += team * (arcs[4] + trellis[10])
         scale = scale_of(totals, grad_output, team * LANES + tl.arange(0, LANES)[None, :], trellis[7]).to(REAL)
     total, run, run_label = _zero(REAL, SLOTS, LANES), tl.zeros([SLOTS, LANES], REAL), tl.zeros([SLOTS, 1], tl.int32)
+    ahead = _load_entries(arcs, 0, UNROLL)
     for first in range(0, arcs[0], UNROLL):
-        labels, sums, values = _load_arcs(arcs, first, previous, active, UNROLL)
-        total, terms = _add_terms(total, sums, values)
+        fields = ahead
+        factors, ahead = _gather(fields, arcs[5], previous, LANES), _load_entries(arcs, first + UNROLL, UNROLL)
+        total, terms = _add_terms(total, factors)
         factor = rest[0] * tl.exp2(tl.minimum(total[1] + rest[1], 16.0))
         for i in tl.static_range(UNROLL):
-            posterior, changes = _posterior(terms[i] * factor), labels[i] != run_label
+            posterior, changes = terms[i] * factor, fields[3 * i + LABEL] != run_label
             _count(counts, run_label, run, changes)
-            run, run_label = tl.where(changes, 0.0, run) + posterior, labels[i]
+            run, run_label = tl.where(changes, 0.0, run) + posterior, fields[3 * i + LABEL]
             if WEIGHT_GRADS:
                 _add_gradients(weight_grads + arcs[1] + (first + i) * SLOTS, posterior, scale, first + i < arcs[0])
-    _count(counts, run_label, run, active)
+    _count(counts, run_label, run, state >= 0)
     total = _within_groups(_sum_within, total, group)
     total = _settled((tl.where(t == 0, (state == 0).to(REAL), total[0]), tl.where(t == 0, 0.0, total[1])))
     _store_pairs(_row(trellis, alphas, t & 1, team, LANES), state, total, _leads(state, group))
     if WEIGHT_GRADS:
-        ending = _posterior(total[0] * rest[0] * tl.exp2(tl.minimum(total[1] + rest[1], 16.0)))
+        ending = total[0] * rest[0] * tl.exp2(tl.minimum(total[1] + rest[1], 16.0))
         _add_gradients(weight_grads + arcs[4] + state, tl.where(t == frames, ending, 0.0), scale, _leads(state, group))
+    return next_tile
 
 
 @Kernel

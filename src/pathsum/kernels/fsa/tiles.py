@@ -1,11 +1,24 @@
 """Laying arcs out in tiles, on the host. `layout` describes the result."""
 
+import heapq
 from typing import NamedTuple
 
 import numpy as np
 
 from pathsum._core.indexing import Array, starts
-from pathsum.kernels.fsa.layout import ARC, ENTERING, FIRST_ENTRY, GROUP, HEADER, LABEL, NEIGHBOUR, STEPS, Chain, Tiling
+from pathsum.kernels.fsa.layout import (
+    ARC,
+    ENTERING,
+    FIRST_ENTRY,
+    GROUP,
+    HEADER,
+    LABEL,
+    NEIGHBOUR,
+    NEXT,
+    STEPS,
+    Chain,
+    Tiling,
+)
 
 MIN_DEPTH = 4
 """A state with no more arcs than this always has one slot."""
@@ -20,6 +33,19 @@ class Plan(NamedTuple):
     """The place in that list of each of `Tables.weights`."""
     gradient_index: Array
     """For each of that list but the last, its place in a flat G×(E + S) array of gradients."""
+
+
+def _link(tiles: Array, parts: int) -> None:
+    """Give each of a graph's tiles in turn to the part that has the least work. A tile costs MIN_DEPTH steps extra."""
+    if parts == 1:
+        tiles[:-1, NEXT] = np.arange(1, len(tiles))
+        return
+    costs = (tiles[:, STEPS] + MIN_DEPTH).tolist()
+    loads = sorted(zip(costs[:parts], range(parts), strict=False))
+    for tile in range(parts, len(tiles)):
+        load, last = loads[0]
+        tiles[last, NEXT] = tile
+        heapq.heapreplace(loads, (load + costs[tile], tile))
 
 
 def _place_states(degrees: Array, graph_of: Array, tiling: Tiling) -> tuple[Array, Array, Array]:
@@ -42,11 +68,13 @@ def _place_states(degrees: Array, graph_of: Array, tiling: Tiling) -> tuple[Arra
     tile += (tile_counts.cumsum(1) - tile_counts).ravel()[run]
 
     table = np.full((graphs, tile_counts.sum(1).max(), HEADER + slots), -1, np.int32)
-    table[..., STEPS], table[..., GROUP] = 0, 1
+    table[..., STEPS], table[..., GROUP], table[..., NEXT] = 0, 1, 0
     leads = slot == 0
     table[graph_of[leads], tile[leads], STEPS] = steps[leads]
     table[graph_of[leads], tile[leads], GROUP] = group[leads]
     table[..., FIRST_ENTRY] = (table[..., STEPS].cumsum(1) - table[..., STEPS]) * slots
+    for own, count in zip(table, tile_counts.sum(1), strict=True):
+        _link(own[:count], tiling.parts)
     owner = np.repeat(np.arange(len(run)), group)
     columns = HEADER + (slot - starts(group))[owner] + np.arange(len(owner))
     table[graph_of[owner], tile[owner], columns] = owner - starts(np.bincount(graph_of))[graph_of[owner]]
@@ -75,7 +103,7 @@ def plan(arcs: Array, state_counts: Array, arc_counts: Array, tiling: Tiling) ->
     ]
     width = max(int(table[..., STEPS].sum(1).max()) for table, _ in placed) * tiling.slots
     tiles = np.full((len(graphs), 2, max(table.shape[1] for table, _ in placed), HEADER + tiling.slots), -1, np.int32)
-    tiles[..., :HEADER] = 0, 0, 1
+    tiles[..., :HEADER] = 0, 0, 1, 0
     entries = np.zeros((len(graphs), 2, 3, width), np.int32)
     arc, state, states = np.arange(len(labels)), np.arange(len(graph_of_state)), int(state_counts.max())
     weight_index = np.full((len(graphs), 2 * width + states), len(arc) + len(state), np.int32)
