@@ -116,7 +116,7 @@ def _branches(words: Sequence[Word], b: int, first: int, rule: Chain) -> Iterato
     for index, word in enumerate(words):
         spellings = _spellings(word, f"transcripts[{b}][{index}]")
         for token in (token for spelling, _ in spellings for token in spelling):
-            if not isinstance(token, numbers.Integral) or not 0 <= token < MAX_LABELS or token in rule[:2]:
+            if not isinstance(token, int | np.integer) or not 0 <= token < MAX_LABELS or token in rule[:2]:
                 raise ValueError(
                     f"transcripts[{b}][{index}] holds {token!r}, but a token is a column of the scores other than the "
                     f"blank{' and the wildcard' * (rule.wildcard >= 0)}"

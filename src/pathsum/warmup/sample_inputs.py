@@ -36,6 +36,8 @@ Call = Callable[[], Sequence[Tensor]]
 
 BEAMS, HIDDEN, RANGE, MAX_STATES = 4, 512, 5, 80
 BIG_BLANKS, DURATIONS = (2, 4, 8), (0, 1, 2, 3, 4)
+BIGRAM_STATES = 130
+"""Enough for the GPU kernels of large graphs."""
 MIN_VOCABULARY = 2 + len(BIG_BLANKS)
 
 
@@ -91,20 +93,17 @@ def _otc_loss(inputs: Inputs) -> Call:
 
 
 def _bigram(inputs: Inputs) -> fsa.Fsa:
-    """Each token's state is that of its number, modulo a bound."""
-    states = min(inputs.vocabulary, MAX_STATES)
-    sources, tokens = np.divmod(np.arange(states * (inputs.vocabulary - 1)), inputs.vocabulary - 1)
+    """Over the first few tokens. A state is the last of them."""
+    states = min(inputs.vocabulary, BIGRAM_STATES)
+    sources, tokens = np.divmod(np.arange(states * (states - 1)), states - 1)
     weights = torch.randn(len(sources), device=inputs.device)
-    return fsa.Fsa.from_arcs(sources, (tokens + 1) % states, tokens + 1, weights, np.zeros(states))
+    return fsa.Fsa.from_arcs(sources, tokens + 1, tokens + 1, weights, np.zeros(states))
 
 
 def _mmi_loss(inputs: Inputs) -> Call:
-    scores, target_batch, bigram = (
-        inputs.scores(inputs.frames, inputs.vocabulary),
-        inputs.target_batch(),
-        _bigram(inputs),
-    )
-    return _with_gradients(lambda x: mmi_loss(x, *target_batch, bigram), scores)
+    scores, (targets, *lengths) = inputs.scores(inputs.frames, inputs.vocabulary), inputs.target_batch()
+    targets, bigram = targets.clamp_max(BIGRAM_STATES - 1), _bigram(inputs)
+    return _with_gradients(lambda x: mmi_loss(x, targets, lengths[0], lengths[1], bigram), scores)
 
 
 def _total_score(inputs: Inputs) -> Call:

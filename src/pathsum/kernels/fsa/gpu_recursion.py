@@ -319,7 +319,7 @@ def _count(counts: tl.tensor, label: tl.tensor, occupancy: tl.tensor, wanted: tl
     """Add occupancies to their labels' counts. A NaN lies on no path, and adds nothing."""
     LANES: tl.constexpr = occupancy.shape[1]
     if LANES == 1:
-        parts = (occupancy,)
+        parts: "Operands" = (occupancy,)
     else:
         even, odd = tl.split(tl.reshape(occupancy, [occupancy.shape[0], LANES // VECTOR, 2, 2]))
         even, odd = tl.split(even), tl.split(odd)
