@@ -85,6 +85,7 @@ def test_a_target_of_several_tiles(device, regime):
     check_against_float64(torch.randn(1, 22, 40), [22], ctc_graphs([list(range(1, 21))]), device)
 
 
+@pytest.mark.slow
 def test_long_targets_with_wildcards(native, regime):
     graphs = wildcard_graphs(torch.randint(1, 4, (2, 1000)), [1000, 3], wildcard=4, wrong_weight=-1.0)
     check_against_float64(torch.randn(2, 1200, 5), [1200, 9], graphs, native, max_memory=0)

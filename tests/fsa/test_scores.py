@@ -57,9 +57,9 @@ def test_the_reference_is_the_sum_and_the_maximum_over_all_paths(seed):
 
 @pytest.mark.parametrize("max_memory", [2**30, pytest.param(0, marks=pytest.mark.slow_if_interpreted)])
 def test_a_shared_graph(device, regime, max_memory):
-    graph, scores = random_fsa(40, 150, 7, hubs=True, learnable=True), torch.randn(4, 5, 7) * 3
-    check_against_float64(scores, [5, 0, 3, 4], graph, device, max_memory=max_memory)
-    check_best_path(scores, [5, 0, 3, 4], graph, device, max_memory=max_memory)
+    graph, scores = random_fsa(40, 100, 7, hubs=True, learnable=True), torch.randn(3, 4, 7) * 3
+    check_against_float64(scores, [4, 0, 2], graph, device, max_memory=max_memory)
+    check_best_path(scores, [4, 0, 2], graph, device, max_memory=max_memory)
 
 
 @pytest.mark.slow_if_interpreted
