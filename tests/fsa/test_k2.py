@@ -21,8 +21,8 @@ def check(scores, graphs, theirs):
 
 def test_any_graph_in_k2s_text():
     scores, graph = torch.randn(3, 20, 6, requires_grad=True), random_fsa(30, 200, 6, hubs=True)
-    theirs = k2_peer.run(scores, LENGTHS, text=graph.to_text("k2"))
-    graph = Fsa.from_text(theirs["text"], "k2", acceptor=True)
+    theirs = k2_peer.run(scores, LENGTHS, text=graph.to_text("k2", acceptor=False))
+    graph = Fsa.from_text(theirs["text"], "k2")
     graph.weights.requires_grad_()
     check(scores, graph, theirs)
     is_final = torch.tensor([line.split()[2] == "-1" for line in theirs["text"].strip().splitlines()[:-1]])
@@ -34,6 +34,6 @@ def test_ctc_graphs(topology):
     scores, targets = torch.randn(3, 20, 4, requires_grad=True), [[1, 1, 2, 3, 3], [2, 1, 2], [3, 3]]
     theirs = k2_peer.run(scores, LENGTHS, targets=targets, modified=topology == "compact")
     check(scores, ctc_graphs(targets, topology=topology), theirs)
-    assert total_score(scores[:1], [20], Fsa.from_text(theirs["text"], "k2")).item() == pytest.approx(
+    assert total_score(scores[:1], [20], Fsa.from_text(theirs["text"], "k2", acceptor=False)).item() == pytest.approx(
         theirs["totals"][0]
     )

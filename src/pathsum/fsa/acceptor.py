@@ -117,7 +117,7 @@ class Fsa:
         text: str,
         format: str = "openfst",
         *,
-        acceptor: bool = False,
+        acceptor: bool | None = None,
         tokens: Symbols | None = None,
         columns: ArrayLike | None = None,
     ) -> "Fsa":
@@ -126,12 +126,12 @@ class Fsa:
         Args:
             format: in "openfst", weights are costs, label 0 is epsilon, and label i reads column i − 1. In "k2",
                 weights are scores, label i reads column i, and the label −1 leads to the final state.
-            acceptor: an arc has one label, not two. Otherwise the second ones become `aux_labels`, unless an epsilon
-                arc has one.
+            acceptor: whether an arc has one label or two. By default it has one in k2 and two in OpenFst, as in their own
+                readers. The second ones become `aux_labels`, unless an epsilon arc has one.
             tokens: the labels' names, for a text that has names in place of numbers.
             columns: for OpenFst, the column that each label reads. Entry 0 is not used.
 
-        >>> Fsa.from_text("0 0 0 -0.1\\n0 1 2 -2.3\\n1 2 -1 0\\n2", "k2", acceptor=True).labels
+        >>> Fsa.from_text("0 0 0 -0.1\\n0 1 2 -2.3\\n1 2 -1 0\\n2", "k2").labels
         tensor([0, 2])
         """
         if not isinstance(text, str):
@@ -144,7 +144,7 @@ class Fsa:
         path: str | os.PathLike[str],
         format: str = "openfst",
         *,
-        acceptor: bool = False,
+        acceptor: bool | None = None,
         tokens: Symbols | None = None,
         columns: ArrayLike | None = None,
         encoding: str | None = None,
@@ -158,10 +158,13 @@ class Fsa:
             return cls._parse(file, format, acceptor, names, columns, encoding)
 
     @classmethod
-    def _parse(cls, file: Any, format: str, acceptor: bool, tokens: Any, columns: Any, encoding: str | None) -> "Fsa":
+    def _parse(
+        cls, file: Any, format: str, acceptor: bool | None, tokens: Any, columns: Any, encoding: str | None
+    ) -> "Fsa":
         _check_format(format)
         if format == "k2" and columns is not None:
             raise ValueError("columns is for OpenFst's text: in k2's, label i reads column i")
+        acceptor = format == "k2" if acceptor is None else acceptor
         return from_host(convert.from_text(file, format, acceptor, as_table("tokens", tokens), columns, encoding))
 
     @classmethod

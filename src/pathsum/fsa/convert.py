@@ -44,6 +44,8 @@ def _check_final_arcs(text: fst_text.TextFst) -> None:
             f"line {text.lines[i]}: is an arc from state {text.sources[i]} to {text.destinations[i]} with the label "
             f"{text.inputs[i]}, but in k2's text the label -1 marks the arcs into the final state, and none leaves it"
         )
+    if not is_final.any():
+        raise ValueError("is cut short: k2's text ends in a line with its final state")
 
 
 def from_text(
