@@ -21,7 +21,7 @@ def check(scores, graphs, theirs):
 
 def test_any_graph_in_k2s_text():
     scores, graph = torch.randn(3, 20, 6, requires_grad=True), random_fsa(30, 200, 6, hubs=True)
-    theirs = k2_peer.run(scores, LENGTHS, text=graph.to_text("k2", acceptor=False))
+    theirs = k2_peer.run(scores, LENGTHS, text=graph.to_text("k2"))
     graph = Fsa.from_text(theirs["text"], "k2")
     graph.weights.requires_grad_()
     check(scores, graph, theirs)

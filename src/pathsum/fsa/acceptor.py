@@ -126,8 +126,8 @@ class Fsa:
         Args:
             format: in "openfst", weights are costs, label 0 is epsilon, and label i reads column i − 1. In "k2",
                 weights are scores, label i reads column i, and the label −1 leads to the final state.
-            acceptor: whether an arc has one label or two. By default it has one in k2 and two in OpenFst, as in their own
-                readers. The second ones become `aux_labels`, unless an epsilon arc has one.
+            acceptor: whether an arc has one label or two. By default it has one in k2 and two in OpenFst, as in their
+                own readers. The second ones become `aux_labels`, unless an epsilon arc has one.
             tokens: the labels' names, for a text that has names in place of numbers.
             columns: for OpenFst, the column that each label reads. Entry 0 is not used.
 
