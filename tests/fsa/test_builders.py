@@ -169,6 +169,7 @@ def test_a_bad_target_is_named_or_else_gives_nan(device, targets, labels, length
         (lambda: word_graphs([[[1], [[2], [0]]]]), r"transcripts\[0\]\[1\] holds 0, but"),
         (lambda: word_graphs([[[1]], [[-1]]]), r"transcripts\[1\]\[0\] holds -1, but"),
         (lambda: word_graphs([[[1.5]]]), r"transcripts\[0\]\[0\] holds 1.5, but"),
+        (lambda: word_graphs([[[1, [2]]]]), r"transcripts\[0\]\[0\] holds \[2\], but"),
         (lambda: word_graphs([[1, 2]]), r"transcripts\[0\]\[0\] must be a list of tokens"),
         (lambda: word_graphs([[[]]]), r"transcripts\[0\]\[0\] must be a list of tokens"),
         (lambda: compose_ctc(Fsa.from_arcs([0, 0], [0, 0], [1, 0], [0, 0], {0: 0})), "arc 1 has the label 0, which"),

@@ -1,10 +1,12 @@
 """A batch's graphs from its transcripts."""
 
+import bisect
+import contextlib
 import itertools
 import math
 import numbers
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -108,48 +110,69 @@ def _spellings(word: Any, where: str) -> list[tuple[Any, float]]:
     return found
 
 
-def _branches(words: Sequence[Word], b: int, first: int, rule: Chain) -> Iterator[tuple[Any, ...]]:
-    """Each way between two word boundaries: its first, inner and last states, its word, weight and tokens.
+class _Branch(NamedTuple):
+    """One way from a word's first state to its last."""
 
-    The last is an empty one from the end to itself, of weight −inf.
-    """
+    first: int
+    inner: int
+    """The first of the states between its tokens."""
+    last: int
+    word: int
+    weight: float
+    tokens: Spelling
+    """If there are none, it has one arc with the label `instead`."""
+    instead: int = EPSILON
+
+
+def _branches(words: Sequence[Word], b: int, first: int, rule: Chain) -> Iterator[_Branch]:
+    """Each boundary has a wildcard's loop, whose weight is −inf if there are no wildcards. The last branch is one."""
+    missing, wrong = (rule.missing_weight, rule.wrong_weight) if rule.wildcard >= 0 else (-math.inf, -math.inf)
+    yield _Branch(first, 0, first, -1, missing, (), rule.wildcard)
     for index, word in enumerate(words):
         spellings = _spellings(word, f"transcripts[{b}][{index}]")
-        for token in (token for spelling, _ in spellings for token in spelling):
-            if not isinstance(token, int | np.integer) or not 0 <= token < MAX_LABELS or token in rule[:2]:
-                raise ValueError(
-                    f"transcripts[{b}][{index}] holds {token!r}, but a token is a column of the scores other than the "
-                    f"blank{' and the wildcard' * (rule.wildcard >= 0)}"
-                )
-        if rule.wildcard >= 0:
-            spellings.append(([rule.wildcard], rule.wrong_weight))
-            yield first, 0, first, -1, rule.missing_weight, [rule.wildcard]
         *inner, last = itertools.accumulate((max(len(each) - 1, 0) for each, _ in spellings), initial=first + 1)
         for (spelling, weight), state in zip(spellings, inner, strict=True):
-            yield first, state, last, index, weight, spelling or [EPSILON]
-        first = last
-    yield first, 0, first, -1, rule.missing_weight if rule.wildcard >= 0 else -math.inf, [rule.wildcard]
+            yield _Branch(first, state, last, index, weight, spelling)
+        yield _Branch(first, 0, last, index, wrong, (), rule.wildcard)
+        yield _Branch(first := last, 0, last, -1, missing, (), rule.wildcard)
+
+
+def _checked_tokens(branches: Sequence[_Branch], bounds: Sequence[int], rule: Chain) -> Array:
+    """All the spellings, joined. Only after a failure are they gone through, for the word to name."""
+    with contextlib.suppress(ValueError):
+        tokens = np.array(list(itertools.chain.from_iterable(branch.tokens for branch in branches)))
+        is_whole = tokens.ndim == 1 and (tokens.dtype.kind in "iu" or not len(tokens))
+        if is_whole and ((tokens >= 0) & (tokens < MAX_LABELS) & ~np.isin(tokens, rule[:2])).all():
+            return tokens
+    for branch, token in [(each, token) for each in branches for token in each.tokens]:
+        if not np.issubdtype(type(token), np.integer) or not 0 <= token < MAX_LABELS or token in rule[:2]:
+            raise ValueError(
+                f"transcripts[{bisect.bisect(bounds, branch.first) - 1}][{branch.word}] holds {token!r}, but a token "
+                f"is a column of the scores other than the blank{' and the wildcard' * (rule.wildcard >= 0)}"
+            )
+    return np.array([int(token) for branch in branches for token in branch.tokens])
 
 
 def _token_acceptors(transcripts: Sequence[Sequence[Word]], rule: Chain) -> tuple[Arcs, Array]:
     """All utterances as one graph, with epsilons, and where each one's states begin."""
-    branches: list[tuple[Any, ...]] = []
+    branches: list[_Branch] = []
     bounds = [0]
     for b, words in enumerate(transcripts):
         if not isinstance(words, Sequence):
             raise TypeError(f"transcripts[{b}] must be a list of words, not {type(words).__name__}")
         branches += _branches(words, b, bounds[-1], rule)
-        bounds.append(branches[-1][0] + 1)
+        bounds.append(branches[-1].last + 1)
     finals = np.full(bounds[-1], -np.inf)
     finals[np.array(bounds[1:]) - 1] = 0.0
-    *fields, spellings = zip(*branches, strict=True)
-    first, inner, last, word, weight = map(np.array, fields)
-    tokens, counts = np.array(list(itertools.chain(*spellings))), np.array(list(map(len, spellings)))
-    heads, destinations = starts(counts), ranges(inner, counts)
-    sources, weights = destinations - 1, np.zeros(len(tokens))
+    *fields, spellings, instead = zip(*branches, strict=True)
+    (first, inner, last, word, weight), lengths = map(np.array, fields), np.array(list(map(len, spellings)))
+    counts = np.maximum(lengths, 1)
+    labels, heads, destinations = np.repeat(instead, counts), starts(counts), ranges(inner, counts)
+    labels[np.repeat(lengths > 0, counts)] = _checked_tokens(branches, bounds, rule)
+    sources, weights = destinations - 1, np.zeros(len(labels))
     sources[heads], destinations[heads + counts - 1], weights[heads] = first, last, weight
     kept = weights != -np.inf
-    arcs = sources[kept], destinations[kept], tokens[kept], weights[kept]
+    arcs = sources[kept], destinations[kept], labels[kept], weights[kept]
     return Arcs(*arcs, finals, np.repeat(word, counts)[kept]), np.array(bounds)
 
 

@@ -61,14 +61,12 @@ def _joined_weights(graphs: Sequence[Fsa], scores: Tensor) -> Tensor:
 
 def _listed(graphs: GraphsLike, scores: Tensor) -> Graphs:
     if isinstance(graphs, Fsa):
-        return Graphs(
-            graphs.table, None, _joined_weights([graphs], scores), [graphs.num_states, graphs.num_arcs], [], True
-        )
+        sizes = [graphs.num_states, graphs.num_arcs]
+        return Graphs(graphs.table, None, _joined_weights([graphs], scores), sizes, [], True)
     members = [graphs[b] for b in range(len(graphs))]
     if not members:
-        return _listed(
-            Fsa(torch.zeros(3, 0, dtype=torch.int32, device="cpu"), scores.new_zeros(0), scores.new_zeros(1)), scores
-        )
+        no_arcs = torch.zeros(3, 0, dtype=torch.int32, device="cpu")
+        return _listed(Fsa(no_arcs, scores.new_zeros(0), scores.new_zeros(1)), scores)
     if isinstance(members[0], Fsa) and all(graph is members[0] for graph in members):
         return _listed(members[0], scores)
     batch = graphs if isinstance(graphs, FsaBatch) else FsaBatch(members)
@@ -103,14 +101,8 @@ def prepare(
         raise ValueError(f"there are {len(graphs)} graphs or targets, but the batch has {batch} utterances")
     lengths = as_indices(name, given, device)
     if not isinstance(graphs, ChainBatch):
-        return Call(
-            scores,
-            lengths,
-            _listed(graphs, scores),
-            max_memory,
-            False,
-            _lengths_check(name, given, frames) if validate else None,
-        )
+        check = _lengths_check(name, given, frames) if validate else None
+        return Call(scores, lengths, _listed(graphs, scores), max_memory, False, check)
     chain, targets, target_lengths = graphs.chain, graphs.targets, graphs.target_lengths
     for option, column in ("blank", chain.blank), ("wildcard", chain.wildcard):
         if column >= vocabulary:
@@ -118,11 +110,5 @@ def prepare(
     on_device = as_indices("targets", targets, device), as_indices("target_lengths", target_lengths, device)
     given_on_host = scores.is_cuda and targets.is_cpu and target_lengths.is_cpu and given.is_cpu
     check = partial(graphs.check, given, frames, tokens or vocabulary, name) if validate else None
-    return Call(
-        scores,
-        lengths,
-        Graphs(*on_device, None, chain[:3], chain[3:], False),
-        max_memory,
-        validate and not given_on_host,
-        check,
-    )
+    chained = Graphs(*on_device, None, chain[:3], chain[3:], False)
+    return Call(scores, lengths, chained, max_memory, validate and not given_on_host, check)
