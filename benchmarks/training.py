@@ -56,7 +56,7 @@ def run(meter, case):
         return None
     shape = 16, 15, 200 if case == "wav2vec 2.0 base" else 67
     with meter.device:
-        inputs, targets = _batch(model := _model(case), *shape)
+        inputs, targets = _batch(model := _model(case).to(meter.device), *shape)
     patched = pathsum.patch(copy.copy(model))  # It shares the layers, and so their memory.
     encoder = model.wav2vec2 if case == "wav2vec 2.0 base" else model.encoder
     forwards = {

@@ -36,6 +36,14 @@ def test_torchaudios_loss(options):
         assert_same(ours, theirs, (2, 9, 5, 6))
 
 
+@pytest.mark.parametrize("lengths", [[[9, 7], [4, 0]], [[9, 1], [4, 2]]], ids=["an empty target", "one frame"])
+def test_a_lattice_of_one_line_is_as_on_torchaudios_cpu(lengths):
+    torchaudio, batch = pytest.importorskip("torchaudio"), (TARGETS, *torch.tensor(lengths).int())
+    assert_same(
+        lambda x: pathsum.rnnt_loss(x, *batch), lambda x: torchaudio.functional.rnnt_loss(x, *batch), (2, 9, 5, 6)
+    )
+
+
 def test_torchaudios_alignment():
     functional, log_probs = pytest.importorskip("torchaudio.functional"), torch.randn(1, 30, 6).log_softmax(-1)
     found = [package.forced_align(log_probs, TARGETS[:1]) for package in (pathsum, functional)]

@@ -56,6 +56,8 @@ def loss_calls():
         else:
             variant = pathsum.tdt_loss if from_logits else pathsum.multiblank_rnnt_loss
             variant(*call, [0, 1, 3] if from_logits else [4], validate=False).backward()
+    narrow = torch.zeros(1, 1, 2, 8, dtype=torch.float64, requires_grad=True)
+    pathsum.multiblank_rnnt_loss(narrow, [[1]], [1], [1], [2, 3], validate=False).backward()
 
 
 def line_calls():

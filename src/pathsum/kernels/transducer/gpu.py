@@ -209,13 +209,11 @@ def gradient_kernel(
         row, counts = (b * max_frames + t) * nodes + u, in_all > real(negligible, REAL)
         peak, log_total = tl.load(norms + 2 * row, live, 0.0), tl.load(norms + 2 * row + 1, live, 0.0)
     read, node = counts[:, None] & SOFTMAX, (peak, log_total, in_all + boost, factor)
-    spikes: "tuple[Spike, ...]" = (
-        (token, tl.where(counts, in_label + boost, 0.0)),
-        (blank, tl.where(counts, in_blank, 0.0)),
-    )
+    kept = counts.to(REAL)  # With `where`, Triton 3.6 fails to lay out some narrow tiles.
+    spikes: "tuple[Spike, ...]" = ((token, kept * (in_label + boost)), (blank, kept * in_blank))
     for k in tl.static_range(len(TABLE)):
         if TABLE[k][2] > 0:
-            spikes = spikes + ((blank - TABLE[k][2], tl.where(counts, occupancies[k], 0.0)),)
+            spikes = spikes + ((blank - TABLE[k][2], kept * occupancies[k]),)
 
     starts = _rows_at(logits, b, t, slot, stride_b, stride_t, stride_u)
     outs = _rows_at(gradient, b, t, slot, out_b, out_t, out_u)
