@@ -184,7 +184,11 @@ def run(meter, case):
     true = step(plain_torch(_frame, graph, lengths[:2]), scores[:2].double())
     frames = lengths.sum().item()
     floor = frames * (2 * 4 * scores.shape[2] + 2 * 8 * graph.num_states) + scores.nbytes + 2 * 12 * graph.num_arcs
-    row = meter.row(case, (*scores.shape, graph.num_states, graph.num_arcs), floor, calls, _errors(case, calls, true))
+    shape, peers = (*scores.shape, graph.num_states, graph.num_arcs), list(calls)[1:]
+    row = meter.row(case, shape, floor, calls, _errors(case, calls, true), unprofiled=peers)
+    for name in peers:
+        if name.endswith("CUDA graph"):  # Its memory was taken during the capture.
+            row["results"][name]["peak_bytes"] = None
     if not meter.on_gpu and torch.get_num_threads() == 1:
         _add_k2(row, scores, lengths, true, text=graph.to_text("k2"))
     return row | {"arcs": frames * graph.num_arcs}

@@ -93,20 +93,20 @@ class Meter:
             samples.append(self._wall_seconds(call))
         return samples
 
-    def measure(self, calls):
-        """Medians, by name, for calls that have been made before."""
+    def measure(self, calls, unprofiled=()):
+        """Medians, by name, for calls that have been made before. The `unprofiled` get no GPU time."""
         firsts = {name: self._with_peak(call) for name, call in calls.items()}
         samples = {name: [] for name in calls if firsts[name][0] < SLOW_SECONDS}
         for name in list(samples) * self.turns:
             samples[name] += self._turn(calls[name])
         return {
-            name: self._result(calls[name], statistics.median(samples.get(name, [first])), peak)
+            name: self._result(calls[name], statistics.median(samples.get(name, [first])), peak, name not in unprofiled)
             for name, (first, peak) in firsts.items()
         }
 
-    def _result(self, call, wall, peak):
+    def _result(self, call, wall, peak, profiled):
         # A slow peer makes so many launches that the profiler would take minutes.
-        is_profiled = self.on_gpu and self.profiles and wall < 0.1
+        is_profiled = self.on_gpu and self.profiles and profiled and wall < 0.1
         runs = self._kernel_seconds(call, 9 if wall < 0.03 else 1) if is_profiled else []
         runs.sort(key=lambda run: sum(run.values()))
         kernels = runs[len(runs) // 2] if runs else {}
@@ -117,9 +117,10 @@ class Meter:
             "kernels": dict(kernels),
         }
 
-    def row(self, case, shape, floor_bytes, calls, errors=None):
+    def row(self, case, shape, floor_bytes, calls, errors=None, unprofiled=()):
         """Measure `calls`, ours first, whose results have been checked."""
-        results = {name: found | {"error": (errors or {}).get(name)} for name, found in self.measure(calls).items()}
+        measured = self.measure(calls, unprofiled)
+        results = {name: found | {"error": (errors or {}).get(name)} for name, found in measured.items()}
         for peer in list(results)[1:]:
             del results[peer]["kernels"]
         return {

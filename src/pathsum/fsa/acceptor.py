@@ -1,6 +1,5 @@
 """A weighted acceptor."""
 
-import copy
 import io
 import math
 import os
@@ -224,8 +223,9 @@ class Fsa:
 
     def with_weights(self, weights: Tensor, finals: Tensor | None = None) -> "Fsa":
         """The same arcs with other weights, such as a model's. It costs nothing, and no value is checked."""
-        other = copy.copy(self)
-        other.weights, other.finals = weights, self.finals if finals is None else finals
+        other = Fsa(self.table, weights, self.finals, self.aux_table)
+        other.finals, other.num_states = self.finals if finals is None else finals, self.num_states
+        other.compositions = self.compositions
         check_shapes(other)
         return other
 

@@ -176,6 +176,12 @@ def _gather(fields: "Operands", scores: tl.tensor, row: tl.tensor, LANES: tl.con
 
 
 @triton.jit
+def _in_base_2(weight: tl.tensor) -> tl.tensor:
+    """The zero takes the fused multiply-add. Otherwise a later difference would, and hold a huge product's rounding."""
+    return weight * LOG2_E + 0.0
+
+
+@triton.jit
 def _add_terms(total: "Scaled", factors: "tuple[Operands, ...]") -> "tuple[Scaled, Operands]":
     """Add each value × exp(weight + score). Also return the terms, as mantissas for the new total's exponent.
 
@@ -186,7 +192,7 @@ def _add_terms(total: "Scaled", factors: "tuple[Operands, ...]") -> "tuple[Scale
     parts: "Operands" = ()
     for i in tl.static_range(len(factors)):
         weight, score, value = factors[i]
-        power = (weight + score) * LOG2_E
+        power = _in_base_2(weight + score)
         whole = tl.floor(tl.minimum(power, tl.where(weight == -INF, weight, MAX_EXPONENT)))
         exponent = value[1] + whole
         top, parts = tl.maximum(top, exponent), parts + ((value[0], power - whole, exponent),)
@@ -270,7 +276,7 @@ def _beta_tile(
         factors, fields = _gather(fields, arcs[5], following, LANES), _load_entries(arcs, first + UNROLL, UNROLL)
         total, _terms = _add_terms(total, factors)
     total = _within_groups(_sum_within, total, group)
-    power = final * LOG2_E
+    power = _in_base_2(final)
     whole = tl.floor(tl.minimum(power, MAX_EXPONENT))
     total = _settled(scaled.choose(active, total, (tl.where(whole > ZERO / 2, tl.exp2(power - whole), 0.0), whole)))
     _store_pairs(_row(trellis, betas, t % ring, team, LANES), state, total, _leads(state, group))
