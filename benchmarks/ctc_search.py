@@ -18,6 +18,8 @@ CASES = {
     for title in ["no model", "trigram", "trigram and 20,000 phrases"]
 }
 BEAM = 16
+TORCHAUDIO_BEAM = 6
+"""At 16, torchaudio 2.11 aborts on an H100 with an illegal address (github.com/pytorch/audio/issues/3754)."""
 
 
 def _phrases():
@@ -37,9 +39,10 @@ def _encoder(device):
 def _gpu_peers(title, tokens, scores, decoder):
     if title != "no model" or (package := peers.torchaudio_decoders()) is None:
         return {}
-    search = package.cuda_ctc_decoder(tokens, beam_size=BEAM)
+    search = package.cuda_ctc_decoder(tokens, beam_size=TORCHAUDIO_BEAM)
     lengths = torch.full(scores.shape[:1], scores.shape[1], dtype=torch.int32, device=scores.device)
-    return {"torchaudio": lambda: [decoder.vocabulary.text(found[0].tokens) for found in search(scores, lengths)]}
+    name = f"torchaudio, beam of {TORCHAUDIO_BEAM}"
+    return {name: lambda: [decoder.vocabulary.text(found[0].tokens) for found in search(scores, lengths)]}
 
 
 def _cpu_peers(title, clips):

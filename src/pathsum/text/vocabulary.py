@@ -181,13 +181,15 @@ class Vocabulary:
         return words
 
     @functools.cached_property
-    def _spaced_bytes(self) -> tuple[bytes, ...]:
-        return tuple(b"\0" * (token in self.word_breaks) + piece for token, piece in enumerate(self.piece_bytes))
+    def _marked_pieces(self) -> list[str]:
+        """With a NUL before a word. They are bytes held as Latin-1, since strings are much quicker to join."""
+        return ["\0" * (i in self.word_breaks) + piece.decode("latin-1") for i, piece in enumerate(self.piece_bytes)]
 
     def text(self, tokens: Iterable[int]) -> str:
         """The words that the tokens spell, with a space between them."""
-        words = b"".join(map(self._spaced_bytes.__getitem__, tokens)).split(b"\0")
-        return b" ".join(filter(None, words)).decode(errors="replace")
+        pieces = self._marked_pieces
+        words = "".join([pieces[token] for token in tokens]).split("\0")
+        return " ".join(filter(None, words)).encode("latin-1").decode(errors="replace")
 
     @functools.cached_property
     def are_characters(self) -> bool:

@@ -127,14 +127,13 @@ def _pointer(source: tl.tensor, facts: tl.tensor, token: tl.tensor) -> tl.tensor
 def _fuse(beam: "Any", tokens: tl.tensor, is_tried: tl.tensor, tables: "Any", MODE: tl.constexpr) -> "Any":
     """Each candidate's score and state of shallow fusion. The tile is flat here, as Triton would have it for a load."""
     zeros = tl.zeros(is_tried.shape, tl.int32)
-    context, word, phrase = (
-        _flat(beam[6][:, None] + zeros),
-        _flat(beam[7][:, None] + zeros),
-        _flat(beam[8][:, None] + zeros),
-    )
-    change, context, word, phrase = fusion.advance(
-        tables, context, word, phrase, _flat(tokens[None, :] + zeros), _flat(is_tried), MODE
-    )
+    context, word = _flat(beam[6][:, None] + zeros), _flat(beam[7][:, None] + zeros)
+    phrase, change = _flat(beam[8][:, None] + zeros), tl.zeros([zeros.numel], tl.float32)
+    if MODE != 0:  # noqa: SIM102 (the outer test is made when compiling)
+        if tl.max(_flat(is_tried).to(tl.int32)) != 0:  # In many frames, only the blank is likely.
+            change, context, word, phrase = fusion.advance(
+                tables, context, word, phrase, _flat(tokens[None, :] + zeros), _flat(is_tried), MODE
+            )
     return beam[2][:, None] + tl.reshape(change, zeros.shape).to(tl.float64), context, word, phrase
 
 
