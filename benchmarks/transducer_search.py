@@ -22,7 +22,7 @@ FEATURES, FRAMES, PHRASES = 1501, 188, 1000
 
 @functools.lru_cache(1)
 def scripted_model(kind, device):
-    """On a CPU the encoder would take minutes, and so has no layers."""
+    """On a CPU the encoder would take minutes, and so has no layers. In bfloat16 the peers' LSTM would be slower."""
     config = parakeet_config(kind)
     config.encoder_config.num_hidden_layers *= device.type == "cuda"
     with device:
@@ -34,7 +34,7 @@ def scripted_model(kind, device):
         eos_token_id=3,
         suppress_tokens=list(range(config.vocab_size, model.joint.head.out_features)) or None,
     )
-    return model.to(torch.bfloat16 if device.type == "cuda" else torch.float32), codes
+    return model.to(torch.float16 if device.type == "cuda" else torch.float32), codes
 
 
 def fusion_for(vocabulary):
@@ -141,7 +141,7 @@ def _row(meter, case):
     calls = searches(model, frames)
     found = {name: call() for name, call in calls.items()}
     for name, tokens in found.items():
-        # The peers round their logits to bfloat16 on a GPU. A beam and a language model choose some other tokens.
+        # The peers round their logits to float16 on a GPU. A beam and a language model choose some other tokens.
         least = 0.8 if name.startswith("pathsum") else 0.98 if meter.on_gpu else 1
         require((share := _agreement(tokens, found["pathsum"])) >= least, f"{name} shares {share:.1%} of our tokens")
     if meter.on_gpu:

@@ -27,6 +27,13 @@ CASES = [
 cases = pytest.mark.parametrize(("variant", "predictor", "size", "options"), CASES)
 
 
+@pytest.fixture(autouse=True)
+def _without_cudnn():
+    """Its LSTM and its convolution would round to TensorFloat-32."""
+    with torch.backends.cudnn.flags(enabled=False):
+        yield
+
+
 def expected_for(model, frames, size):
     return reference.greedy(model.reference(frames)) if size == 1 else reference.beam(model.reference(frames), size)
 
@@ -53,10 +60,21 @@ def test_it_equals_the_reference(device, interpreted, variant, predictor, size, 
 @pytest.mark.parametrize(("variant", "predictor", "size", "options"), [CASES[0], CASES[1], CASES[4]])
 def test_any_predictor_and_joiner_work(device, variant, predictor, size, options):
     model, lengths = small(device, variant, predictor, **options), [4, 9]
-    with torch.backends.cudnn.flags(enabled=False):  # Its LSTM would round to TensorFloat-32.
-        found = model.decoder(False, beam_size=size).decode(frames := frames_for(lengths, device), lengths)
+    found = model.decoder(False, beam_size=size).decode(frames := frames_for(lengths, device), lengths)
     for hypotheses, row, length in zip(found, frames, lengths, strict=True):
         assert_same(hypotheses, expected_for(model, row[:length], size))
+
+
+def test_the_likeliest_labels_may_lie_anywhere(device):
+    """A GPU reads columns that are 128 apart in one lane. The joiner's logits are the frames."""
+    logits = torch.full((2, 1, 700), -math.inf)
+    logits[0, 0], logits[1, 0, [5, 133, 261]] = torch.randn(700), torch.tensor([1.0, 3, 2])
+    logits[0, 0, [7, 135, 263, 391, 9, 137]] = torch.tensor([5.0, 9, 7, 8, 6, 10])
+    decoder = TransducerDecoder(
+        lambda tokens, _: (tokens, None), lambda frames, _: frames, blank=0, beam_size=8, max_symbols_per_frame=1
+    )
+    for found, row, count in zip(decoder.decode(logits.to(device)), logits, [8, 3], strict=True):
+        assert [each.tokens for each in found] == row[0].topk(count).indices[:, None].tolist()
 
 
 @slow

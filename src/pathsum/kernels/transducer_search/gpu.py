@@ -9,10 +9,17 @@ import triton.language as tl
 from numpy.typing import NDArray
 from torch import Tensor
 
-from pathsum.kernels.common.gpu.launch import Kernel, ceil_div, power_of_two
+from pathsum.kernels.common.gpu.launch import Kernel, ceil_div, power_of_two, row_alignment
 from pathsum.kernels.transducer_search import gpu_layout as at
 from pathsum.kernels.transducer_search.gpu_layout import Sizes, as_constants, sizes_of, window
-from pathsum.kernels.transducer_search.gpu_network import Shapes, hidden_tile, logits_tile, lstm_tile, stateless_tile
+from pathsum.kernels.transducer_search.gpu_network import (
+    PROJECTION_TILE,
+    Shapes,
+    hidden_tile,
+    logits_tile,
+    lstm_tile,
+    stateless_tile,
+)
 from pathsum.kernels.transducer_search.gpu_nodes import rank_row
 from pathsum.kernels.transducer_search.gpu_rounds import take_rounds
 from pathsum.kernels.transducer_search.layout import Beams, Network, SearchConfig, arcs_of
@@ -45,7 +52,7 @@ def search_kernel(
     row_tiles, column_tiles = tl.cdiv(rows, NET.tile_rows), tl.cdiv(NET.columns, NET.joiner_columns)
     layer_tasks = row_tiles * tl.cdiv(NET.hidden * (1 if NET.context else 4), NET.tile_columns)
     hidden_from = layer_tasks * NET.layers
-    logits_from = hidden_from + row_tiles * tl.cdiv(NET.joint, NET.tile_columns)
+    logits_from = hidden_from + tl.cdiv(rows, PROJECTION_TILE) * tl.cdiv(NET.joint, PROJECTION_TILE)
     nodes_from = logits_from + tl.cdiv(rows * SIZES.window, NET.joiner_rows) * column_tiles
     rounds_from = nodes_from + (rows if SIZES.beam > 1 else 0)  # One row's nodes and rounds are one task.
     done = tl.zeros([], tl.int64)
@@ -141,19 +148,19 @@ def _hardware(device: torch.device) -> tuple[int, int, bool]:
     return card.multi_processor_count, shared, not torch.version.hip and card.major >= 8
 
 
-def _tiles(nodes: int, rows: int, columns: int) -> tuple[int, int, int, int]:
-    """The predictor's rows and columns, and the joiner's: about a task for each multiprocessor, in few classes."""
-    side = 32 if rows <= 32 else 64
-    if nodes == rows <= 32:
-        return side, side, 32, 64
-    return side, side, 64, 64 if columns <= 4096 else 128
+def _tiles(config: SearchConfig, rows: int) -> tuple[int, int, int, int]:
+    """The predictor's rows and columns, and the joiner's: about a task for each multiprocessor, in two classes."""
+    frames = window(config)
+    if rows > 32:
+        return 64, 64, 64 if frames < 8 else 128, 128
+    return 32, 32, 32 if frames == 1 else 64, 64 if frames * config.columns <= 16384 else 128
 
 
 def _shapes_of(network: Network, config: SearchConfig, rows: int) -> Shapes:
     embedding, (columns, joint) = network.embedding, network.output.weight.shape
     widths, size = (embedding.shape[1], network.hidden_size, joint), embedding.element_size()
     _, shared, has_tf32 = _hardware(embedding.device)
-    tiles, depth = _tiles(rows * window(config), rows, columns), power_of_two(max(widths), 16, 256 // size)
+    tiles, depth = _tiles(config, rows), power_of_two(max(widths), 16, 256 // size)
     # Splitting floats takes the memory of two more stages.
     fitting = [
         (shared - SPARE_BYTES) // (sum(tile) * depth * size) - 2 * (size == 4) for tile in (tiles[:2], tiles[2:])
@@ -191,7 +198,8 @@ class FusedSearch:
             ceil_div(shapes.columns, shapes.joiner_columns) * shapes.joiner_columns,
         )
         joint, logits = like.new_empty((nodes, shapes.joint)), like.new_empty((nodes, columns), dtype=torch.float32)
-        encoder_out = encoder_out if encoder_out.stride(2) == 1 else encoder_out.contiguous()
+        if row_alignment(shapes.joint, encoder_out) < min(shapes.align, 16 // encoder_out.element_size()):
+            encoder_out = encoder_out.clone(memory_format=torch.contiguous_format)
         search_kernel(
             _hardware(like.device)[0], WARPS, *pointers, encoder_out, *self.weights[:5], self.addresses,
             self.hidden, self.cells, joint, logits, beams.memory.new_zeros(COUNTERS.value), *scalars,

@@ -60,7 +60,7 @@ def window(config: SearchConfig) -> int:
     """The frames that a row is joined with at once. TDT seldom meets a run of blanks, so it takes one."""
     if config.durations:
         return 1
-    return 8 if config.beam_size == 1 and config.vocabulary <= 2048 else 4
+    return 8 if config.vocabulary <= 2048 else 4
 
 
 def sizes_of(config: SearchConfig, fusion: int) -> Sizes:

@@ -56,6 +56,18 @@ def _highest(keys: tl.tensor, SIZES: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _admit(keys: tl.tensor, others: tl.tensor, SIZES: tl.constexpr) -> tl.tensor:
+    """Let higher keys replace the least, one at a time. There are seldom any."""
+    place = tl.arange(0, SIZES.label_block)[None, :]
+    best, least = tl.max(others, 1)[:, None], tl.min(keys, 1)[:, None]
+    while tl.max((best > least).to(tl.int32)) != 0:
+        is_replaced = place == tl.max(tl.where(keys == least, place, 0), 1)[:, None]
+        keys, others = tl.where(is_replaced & (best > least), best, keys), tl.where(others == best, NO_KEY, others)
+        best, least = tl.max(others, 1)[:, None], tl.min(keys, 1)[:, None]
+    return keys
+
+
+@triton.jit
 def _is_label(columns: tl.tensor, SIZES: tl.constexpr) -> tl.tensor:
     return (columns < SIZES.vocabulary) & ((columns > SIZES.blank) | (columns <= SIZES.blank - SIZES.blanks))
 
@@ -91,7 +103,8 @@ def _likeliest(starts: tl.tensor, lane_keys: tl.tensor, SIZES: tl.constexpr) -> 
         columns = (_column_of(keys) % SIZES.lanes)[:, :, None] + tl.arange(0, SIZES.slice_block) * SIZES.lanes
         exists = (keys != NO_KEY)[:, :, None] & _is_label(columns, SIZES)
         others = _keys(tl.load(starts[:, :, None] + columns, exists, -INF), columns)
-        keys = _highest(tl.reshape(others, [SIZES.window, SIZES.label_block * SIZES.slice_block]), SIZES)
+        others = tl.where(others == keys[:, :, None], NO_KEY, others)
+        keys = _admit(keys, tl.reshape(others, [SIZES.window, SIZES.label_block * SIZES.slice_block]), SIZES)
     return _column_of(keys), tl.where(keys == NO_KEY, -INF, as_float(_in_order((keys >> 32).to(tl.int32))))
 
 

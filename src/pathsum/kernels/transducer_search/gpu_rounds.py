@@ -102,7 +102,7 @@ def _take_best(totals: tl.tensor, keys: tl.tensor, SIZES: tl.constexpr) -> tuple
     for k in range(SIZES.beam):
         score, best = tl.max(totals, 0, return_indices=True)
         if SIZES.beam > 1:
-            is_equal = keys == tl.sum(tl.where(tl.arange(0, COUNT) == best, keys, 0))
+            is_equal = keys == tl.gather(keys, tl.full([1], 0, tl.int32) + best, 0)
             total = tl.sum(tl.where(is_equal, tl.exp((totals - score).to(tl.float32)), 0.0))
             score += tl.where(total > 1, tl.log(total), 0.0)
             totals = tl.where(is_equal, -INF, totals)
