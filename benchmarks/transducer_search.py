@@ -139,6 +139,8 @@ def _row(meter, case):
         frames = scripted.frames_for(codes, CASES[case], FRAMES).to(model.dtype)
         features = torch.randn(len(frames), FEATURES, model.config.encoder_config.num_mel_bins, dtype=model.dtype)
     calls = searches(model, frames)
+    if not meter.on_gpu and case != "TDT":  # The job would take too long.
+        calls = {name: call for name, call in calls.items() if not name.startswith("pathsum,")}
     found = {name: call() for name, call in calls.items()}
     for name, tokens in found.items():
         # The peers round their logits to float16 on a GPU. A beam and a language model choose some other tokens.

@@ -13,7 +13,20 @@ from pathsum.kernels.common.cpu.memory import load, load_masked, prefetch, store
 from pathsum.kernels.common.cpu.simd import WIDTH, fma, splat
 from pathsum.kernels.joiner.cpu import activate
 from pathsum.kernels.joiner.layout import SIGMOID, TANH
-from pathsum.kernels.transducer_search.layout import Linear, Network
+from pathsum.kernels.transducer_search.cpu import select
+from pathsum.kernels.transducer_search.layout import (
+    FIRST,
+    FRAME,
+    HYPOTHESIS_FIELDS,
+    LABEL,
+    PARENT,
+    Beams,
+    Linear,
+    Network,
+    SearchConfig,
+    due_rows,
+    tables_in,
+)
 
 ROWS, FEW_ROWS = 6, 4
 """Six rows of sums fill AVX2's registers. Four take no longer than one, whose chain is bound by latency."""
@@ -143,7 +156,7 @@ class _EmbeddedLinear:
 
 
 class PackedNetwork:
-    """A copy of the weights in float32, with the search's two functions."""
+    """A copy of the weights in float32."""
 
     def __init__(self, network: Network) -> None:
         self.embedding, (first, *others) = array(network.embedding.to(torch.float32, copy=True)), network.layers
@@ -156,28 +169,54 @@ class PackedNetwork:
         self.hidden_size, self.projection = network.hidden_size, _PackedLinear(network.projection)
         self.output = _PackedLinear(network.output)
 
-    def predict(self, tokens: Tensor, state: tuple[Tensor, ...] | None) -> tuple[Tensor, tuple[Tensor, ...]]:
-        """It overwrites `state`."""
-        x, state = (self._stateless if self.context else self._lstm)(tokens.numpy(), state)
-        return torch.from_numpy(self.projection(x)[:, : self.projection.columns]), state
+    def new_states(self, rows: int) -> list[Array]:
+        """The outputs; then an LSTM's hidden states and cells, or the embeddings of a context's earlier tokens."""
+        if self.context:
+            shapes = [((self.context - 1) * self.embedding.shape[1],)]
+        else:
+            shapes = [(len(self.layers), self.hidden_size)] * 2
+        return [np.zeros((rows, *shape), np.float32) for shape in [(self.projection.columns,), *shapes]]
 
-    def _lstm(self, tokens: Array, state: tuple[Tensor, ...] | None) -> tuple[Array, tuple[Tensor, ...]]:
-        shape = 2, len(tokens), len(self.layers), self.hidden_size
-        state = state or tuple(torch.from_numpy(np.zeros(shape, np.float32)))
-        hidden, cell = (part.numpy() for part in state)
+    def predict(self, tokens: Array, *state: Array) -> list[Array]:
+        """The outputs and the new state. It may overwrite the old."""
+        x, *after = self._stateless(tokens, *state) if self.context else self._lstm(tokens, *state)
+        return [self.projection(x)[:, : self.projection.columns], *after]
+
+    def _lstm(self, tokens: Array, hidden: Array, cell: Array) -> tuple[Array, ...]:
         _cell_kernel(self.input_gates(tokens) + self.layers[0](hidden[:, 0]), hidden, cell, 0)
         for i in range(1, len(self.layers)):
             _cell_kernel(self.layers[i](hidden[:, i - 1 : i + 1].reshape(len(tokens), -1)), hidden, cell, i)
-        return hidden[:, -1], state
+        return hidden[:, -1], hidden, cell
 
-    def _stateless(self, tokens: Array, state: tuple[Tensor, ...] | None) -> tuple[Array, tuple[Tensor, ...]]:
-        x = self.embedding[tokens]
-        earlier = state[0].numpy() if state else np.zeros((len(x), (self.context - 1) * x.shape[1]), np.float32)
-        embeddings = np.concatenate([earlier, x], 1)
+    def _stateless(self, tokens: Array, earlier: Array) -> tuple[Array, ...]:
+        embeddings = np.concatenate([earlier, self.embedding[tokens]], 1)
         out = self.layers[0](embeddings)[:, : self.hidden_size]
-        return np.maximum(out, 0) if self.rectifies else out, (torch.from_numpy(embeddings[:, x.shape[1] :]),)
+        return np.maximum(out, 0) if self.rectifies else out, embeddings[:, self.embedding.shape[1] :]
 
-    def join(self, encoder_out: Tensor, predictor_out: Tensor) -> Tensor:
-        hidden = (encoder_out.float() + predictor_out).contiguous().numpy()
+    def join(self, frames: Array, predicted: Array) -> Array:
+        hidden = np.add(frames, predicted, order="C")
         _activation_kernel(hidden.ravel(), self.activation)
-        return torch.from_numpy(self.output(hidden)[:, : self.output.columns])
+        return self.output(hidden)[:, : self.output.columns]
+
+
+class FusedSearch:
+    """It holds the predictor's states. Only rows with a new label are predicted, and only due rows are joined."""
+
+    def __init__(self, network: PackedNetwork, config: SearchConfig, rows: int) -> None:
+        self.network, self.config, self.states = network, config, network.new_states(rows)
+
+    def run(self, beams: Beams, encoder_out: Tensor) -> None:
+        (utterances, hypotheses), frames = tables_in(beams.memory.numpy(), beams.batch), array(encoder_out.float())
+        parents, labels, reached = (
+            hypotheses.reshape(-1, HYPOTHESIS_FIELDS)[:, field] for field in (PARENT, LABEL, FRAME)
+        )
+        while len(due := due_rows(utterances, hypotheses)):
+            if self.config.beam_size > 1:
+                self.states = [part[parents] for part in self.states]
+            if len(emitted := np.flatnonzero(labels >= 0)):
+                following = self.network.predict(labels[emitted], *(part[emitted] for part in self.states[1:]))
+                for part, new in zip(self.states, following, strict=True):
+                    part[emitted] = new
+            b = due // self.config.beam_size
+            logits = self.network.join(frames[b, reached[due] - utterances[b, FIRST]], self.states[0][due])
+            select(beams, torch.from_numpy(logits), due, self.config)

@@ -64,7 +64,7 @@ class HostBeams:
             on_host, history = torch.from_numpy(self.memory), torch.empty(shape, dtype=torch.int32, device=device)
             memory = on_host.to(device, non_blocking=True)
             beams = Beams(self.batch, memory, history, self.history.shape[1], self.tables_on_device)
-            search.run(beams, chunk[:, first:])
+            search.run(beams, chunk[:, first : first + piece])
             on_host.copy_(memory)
             added = history[:, : self.utterances[:, layout.ENTRIES].max()].numpy(force=True)
             self.history = np.concatenate([self.history, added], 1)

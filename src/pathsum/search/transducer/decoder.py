@@ -169,7 +169,8 @@ class TransducerDecoder:
         fingerprint, (known, packed) = module.fingerprint(network), _PACKED.get(self.joiner.linear, (None, None))
         if fingerprint != known:
             _PACKED[self.joiner.linear] = fingerprint, (packed := module.PackedNetwork(network))
-        return StepwiseSearch(packed.predict, packed.join, config, device)
+        search = module.FusedSearch(packed, config, rows)
+        return search
 
     def _begin(self, beams: HostBeams, frames: Tensor) -> Search:
         """`frames` is the first chunk that has any."""

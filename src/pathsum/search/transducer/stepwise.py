@@ -1,4 +1,4 @@
-"""The search as a loop on the host, which calls a predictor and a joiner between the kernels' rounds."""
+"""The search for any predictor and joiner: a loop on the host, which calls them between the kernels' rounds."""
 
 from typing import Any
 
