@@ -3,19 +3,19 @@
 import io
 import itertools
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import soxr
 import torch
 from torch import Tensor
 
-from pathsum.speech import decoding, windows
+from pathsum.speech import agreement, audio, decoding, windows
 from pathsum.speech.audio import Samples
 from pathsum.speech.envelope import Envelope
 from pathsum.speech.models.base import Model
 from pathsum.speech.transcriber import Boost, Recognizer
-from pathsum.speech.transcripts import Transcript
+from pathsum.speech.transcripts import Transcript, Update
 from pathsum.wfst import Decoder, EndpointRule
 from pathsum.wfst.partials import KALDI_RULES
 
@@ -23,13 +23,6 @@ CHUNK_SECONDS, LEFT_CONTEXT_SECONDS, RIGHT_CONTEXT_SECONDS = 1.0, 3.0, 1.0
 RULES = (*KALDI_RULES[:-1], EndpointRule(silence=0.3, length=20), EndpointRule(length=120, needs_speech=False))
 """Kaldi's, but a long utterance ends at a short pause rather than inside a word."""
 _FILE_HEADS = (b"RIFF", b"fLaC", b"OggS", b"ID3")
-
-
-class Update(NamedTuple):
-    words: tuple[str, ...]
-    """Those that have become stable since the last update."""
-    ended: Transcript | None
-    """The whole utterance, if it is over."""
 
 
 def read_pcm(file: io.BufferedReader, given_rate: int, rate: int) -> Iterator[Samples]:
@@ -94,7 +87,23 @@ class _Utterance:
 def transcribe_stream(
     recognizer: Recognizer, pieces: Iterable[Samples], boost: Boost | None = None, nbest: int | None = None
 ) -> Iterator[Update]:
-    """An update for each chunk of the audio, and one at its end."""
+    """An update for each second of the audio, and one at its end."""
+
+    def transcribe(sound: audio.Audio) -> Transcript:
+        ((_, found),) = recognizer.run([[recognizer.job(None, audio.from_memory(sound))]], boost, nbest)
+        if isinstance(found, Exception):
+            raise found
+        return found
+
+    if (model := recognizer.model).is_transducer:
+        return agreement.transcribe_stream(transcribe, pieces, model.sample_rate, model.hop)
+    return _in_sliding_windows(recognizer, pieces, boost, nbest)
+
+
+def _in_sliding_windows(
+    recognizer: Recognizer, pieces: Iterable[Samples], boost: Boost | None, nbest: int | None
+) -> Iterator[Update]:
+    """One search follows a CTC model's frames from one endpoint to the next."""
     model, (decoder, phrases) = recognizer.model, recognizer.decoder_for(boost, nbest)
 
     def begin() -> _GraphUtterance | _Utterance:

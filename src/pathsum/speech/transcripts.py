@@ -54,7 +54,16 @@ class Transcript:
         writing.write_bytes(path, render_file(as_alignment(self), path), overwrite=overwrite)
 
 
-def _ends_sentence(word: str, following: str) -> bool:
+class Update(NamedTuple):
+    """News from a live stream."""
+
+    words: tuple[str, ...]
+    """Those that have become stable since the last update."""
+    ended: Transcript | None
+    """The whole utterance, if it is over."""
+
+
+def ends_sentence(word: str, following: str) -> bool:
     is_initial = len(word) == 2 and word[0].isupper() and word != "I."
     has_mark = word.rstrip("\"'’”»)").endswith(_SENTENCE_ENDS) and word not in _TITLES and not is_initial
     return has_mark and not following[:1].islower() and any(map(str.isalnum, following))
@@ -65,7 +74,7 @@ def _sentences(words: Sequence[HeardWord]) -> Iterator[Sequence[HeardWord]]:
     for i in range(1, len(words)):
         last, pause = words[i - 1], words[i].start - words[i - 1].end
         is_long = last.end - words[first].start >= LONG_LINE
-        if pause >= (SHORT_PAUSE if is_long else LINE_PAUSE) or _ends_sentence(last.word, words[i].word):
+        if pause >= (SHORT_PAUSE if is_long else LINE_PAUSE) or ends_sentence(last.word, words[i].word):
             yield words[first:i]
             first = i
     if words:

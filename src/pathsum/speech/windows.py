@@ -29,7 +29,7 @@ class Window(NamedTuple):
     samples: Samples
 
 
-class _Buffer:
+class Buffer:
     """The samples from frame `first` on, read only as far as they are needed."""
 
     def __init__(self, pieces: Iterable[Samples], hop: int) -> None:
@@ -72,6 +72,12 @@ def _quietest(levels: Levels, low: int, high: int) -> tuple[int, bool]:
     return at, bool(levels[at - 1 : at + 2].max() < speech - PAUSE_DB)
 
 
+def quietest_frame(samples: Samples, hop: int, first: int, last: int) -> int:
+    """Of these, or the end of the samples if they lie beyond it."""
+    levels = _levels(samples[first * hop : (last + 1) * hop], hop)
+    return first + int(levels.argmin()) if len(levels) else len(samples) // hop
+
+
 def at_pauses(pieces: Iterable[Samples], rate: int, hop: int) -> Iterator[Window]:
     """A recording as utterances, without its long silences. Where no pause is found, two windows overlap.
 
@@ -79,7 +85,7 @@ def at_pauses(pieces: Iterable[Samples], rate: int, hop: int) -> Iterator[Window
     depend on how the samples were divided into pieces.
     """
     frames = _block_frames(rate, hop)
-    block, buffer, loudest = frames * hop, _Buffer(pieces, hop), -np.inf
+    block, buffer, loudest = frames * hop, Buffer(pieces, hop), -np.inf
     low, high, context, silence = (
         round(seconds * rate / block) for seconds in (EARLIEST_CUT, LATEST_CUT, CONTEXT_SECONDS, SILENCE_SECONDS)
     )
@@ -122,7 +128,7 @@ def sliding(
 ) -> Iterator[tuple[Window, slice]]:
     """For live audio: a window as soon as it has come, and which of its frames are new. The others are context."""
     size, before, after = (round(each * rate / hop) for each in (seconds, left, right))
-    buffer, lead = _Buffer(pieces, hop), 0
+    buffer, lead = Buffer(pieces, hop), 0
     while len(samples := buffer.peek(wanted := (lead + size + after) * hop)) == wanted:
         yield Window(buffer.first, samples), slice(lead, lead + size)
         buffer.drop(max(lead + size - before, 0))
