@@ -14,9 +14,9 @@ RATE, PIECE_SECONDS = 16_000, 0.1
 CASES = ["singly", "joined", "shuffled", "stream"]
 
 
-def clips(count):
+def clips(step):
     """Each clip's samples and words."""
-    lines = [line.split(maxsplit=1) for line in (SHARED / "speech" / "text").read_text().splitlines()[:count]]
+    lines = [line.split(maxsplit=1) for line in (SHARED / "speech" / "text").read_text().splitlines()[::step]]
     return [(speech.read_audio(SHARED / "speech" / "audio" / f"{name}.flac", RATE), text) for name, text in lines]
 
 
@@ -58,13 +58,13 @@ def main():
     parser = argparse.ArgumentParser("python -m benchmarks.recognition", description=__doc__)
     parser.add_argument("--model", action="append", help="by default those of `transcribe` and `align`")
     parser.add_argument("--case", action="append", choices=CASES)
-    parser.add_argument("--clips", type=int, help="only the first so many")
+    parser.add_argument("--every", metavar="N", type=int, default=1, help="take only one clip in N")
     parser.add_argument("--dtype", choices=["float16", "bfloat16", "float32"])
     options = parser.parse_args()
     for name in options.model or [hub.DEFAULT_RECOGNIZER, hub.DEFAULT_CTC_MODEL]:
         transcriber = speech.Transcriber(name, dtype=options.dtype and getattr(torch, options.dtype))
         for case in options.case or CASES:
-            print(f"{name}, {case}: {measured(transcriber, case, clips(options.clips))}", flush=True)
+            print(f"{name}, {case}: {measured(transcriber, case, clips(options.every))}", flush=True)
 
 
 if __name__ == "__main__":

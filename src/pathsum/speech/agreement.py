@@ -65,28 +65,26 @@ def _endpoint(
 def transcribe_stream(
     transcribe: Callable[[Audio], Transcript], pieces: Iterable[Samples], rate: int, hop: int
 ) -> Iterator[Update]:
-    """An update for each second of the audio, and one at its end."""
+    """An update for about each second of the audio, and one at its end."""
     buffer, step, seen = windows.Buffer(pieces, hop), round(STEP_SECONDS * rate), 0
     said, earlier, is_last = list[HeardWord](), list[HeardWord](), False
     while not is_last:
         samples, start = buffer.peek(seen + step), buffer.first * hop / rate
         is_last, seen, now = len(samples) < seen + step, len(samples), start + len(samples) / rate
         found = transcribe(Audio("the stream", samples, start, seen / rate))
-        words = _after(said, found.words)
-        stable, spoke = (
-            _agreed(words, earlier, now - RIGHT_CONTEXT_SECONDS),
-            max([start, *(w.end for w in said + words)]),
-        )
+        if not (words := _after(said, found.words)) and earlier and not is_last:
+            earlier = []  # A pass that loses words is no sign of silence.
+            continue
+        stable = _agreed(words, earlier, now - RIGHT_CONTEXT_SECONDS)
+        spoke = max([start, *(word.end for word in said + words)])
         end = (len(words), now, now) if is_last else _endpoint(words, stable, start, spoke, now)
         # The last word waits for the next, since an utterance can end only after a word that is not yet out.
         count = min(stable, max(len(words) - 1, 0)) if end is None else end[0]
         said, earlier, ended = said + words[:count], words[count:], None
         if end is not None:
             frames = windows.quietest_frame(samples, hop, *(round((time - start) * rate / hop) for time in end[1:]))
-            others = (
-                found.nbest
-                and transcribe(Audio("the stream", samples[: frames * hop], start, frames * hop / rate)).nbest
-            )
+            whole = Audio("the stream", samples[: frames * hop], start, frames * hop / rate)
+            others = found.nbest and transcribe(whole).nbest
             buffer.drop(frames)
             ended, said, seen = Transcript(tuple(said), nbest=others, start=start, end=end[2]), [], seen - frames * hop
         yield Update(tuple(word.word for word in words[:count]), ended)
