@@ -82,6 +82,11 @@ def parakeet(folder, kind):
     network = getattr(transformers, f"ParakeetFor{kind}")(getattr(transformers, f"Parakeet{kind}Config")(**options))
     bias = (network.ctc_head if kind == "CTC" else network.joint.head).bias.data
     bias[0], bias[10] = -30, 2
+    for layer in network.encoder.layers:
+        for each in layer.conv.norm.running_mean, layer.conv.norm.running_var, layer.conv.depthwise_conv.bias.data:
+            each.uniform_(0.5, 1.5)
+    for layer in network.encoder.subsampling.layers[0], *network.encoder.subsampling.layers[2:4]:
+        layer.bias.data.uniform_(0, 0.5)
     return network, transformers.ParakeetFeatureExtractor(feature_size=16), tokenizer
 
 

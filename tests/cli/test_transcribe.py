@@ -149,7 +149,7 @@ def test_a_language_model_and_phrases_need_no_graph(silly, tmp_path, monkeypatch
 @pytest.mark.parametrize("kind", models.PARAKEETS)
 def test_each_family_boosts_and_streams(tmp_path, kind):
     folder, samples = models.saved(models.PARAKEETS[kind], tmp_path), speech.models.base.noise(6 * 16000)
-    transcriber, boost = speech.Transcriber(folder), {"Dead cab": 60}
+    transcriber, boost = speech.Transcriber(folder), {"Dead cab": 200}
     plain, boosted = (transcriber.transcribe(samples, sample_rate=16000, boost=each, nbest=2) for each in (None, boost))
     assert ("dead cab" in plain.text, "dead cab" in boosted.text, boosted.nbest[0].text) == (False, True, boosted.text)
     for phrases in None, boost:

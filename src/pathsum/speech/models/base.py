@@ -91,7 +91,7 @@ class Model(abc.ABC):
         """B×T×`width`, in float32. Frame t begins at sample t × `hop`."""
 
     def set_dtype(self, dtype: torch.dtype) -> None:
-        """That of the encoder's arithmetic."""
+        """That of the network's arithmetic."""
         self.dtype = dtype
         self.network.to(dtype)
 

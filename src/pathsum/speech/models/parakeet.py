@@ -11,35 +11,19 @@ from torch import Tensor
 from pathsum.speech import windows
 from pathsum.speech.audio import Samples
 from pathsum.speech.models import hub
-from pathsum.speech.models.base import Model, Padded, attention_kernels, centered
-
-
-class _ProjectedPositions(torch.nn.Module):
-    """A layer's projection of the relative positions, made once. For each clip anew it is a twelfth of the encoder.
-
-    The positions of a shorter clip are the middle of a longer one's.
-    """
-
-    def __init__(self, projection: torch.nn.Module, positions: Tensor) -> None:
-        super().__init__()
-        self.projection, self.table = projection, torch.nn.Buffer(projection(positions).detach(), persistent=False)
-
-    def forward(self, positions: Tensor) -> Any:
-        if (spare := self.table.shape[1] - positions.shape[1]) < 0:
-            return self.projection(positions)
-        return self.table.narrow(1, spare // 2, positions.shape[1]).expand(len(positions), -1, -1)
+from pathsum.speech.models.base import Model, Padded, centered
+from pathsum.speech.models.conformer import Conformer
 
 
 class _Parakeet(Model):
-    """Only the encoder takes half precision. What follows it is small, and decides between near ties."""
+    """The layer after the encoder stays in float32, like the frames that it makes."""
 
-    def __init__(self, name: str, device: torch.device, language: str | None, dtype: torch.dtype) -> None:
-        super().__init__(name, device, language, torch.float32)
-        frames = int((windows.LATEST_CUT + windows.CONTEXT_SECONDS) / self.frame_seconds) + 2
-        positions = self.network.encoder.encode_positions(torch.empty(1, frames, 0, device=device))
-        for layer in self.network.encoder.layers:
-            layer.self_attn.relative_k_proj = _ProjectedPositions(layer.self_attn.relative_k_proj, positions)
-        self.set_dtype(dtype)
+    @functools.cached_property
+    def _encoder(self) -> Conformer:
+        """It is first used, and so made, while the weights are in float32."""
+        seconds, config = windows.LATEST_CUT + windows.CONTEXT_SECONDS, self.network.config.encoder_config
+        frames = int(seconds * self.sample_rate / self.extractor.hop_length / config.subsampling_factor) + 2
+        return Conformer(self.network.encoder, frames).eval()
 
     @functools.cached_property
     def _filters(self) -> tuple[Tensor, Tensor]:
@@ -66,16 +50,12 @@ class _Parakeet(Model):
         return Padded(values / (variance.sqrt() + 1e-5), lengths)
 
     def set_dtype(self, dtype: torch.dtype) -> None:
-        self.dtype, encoder = dtype, self.network.encoder
-        for part in encoder.subsampling, encoder.layers:  # The frequencies of the positions stay exact.
-            part.to(dtype)
+        self.dtype = dtype
+        self._encoder.to(dtype)
 
     def _hidden_states(self, features: Padded) -> Padded:
-        encoder = self.network.encoder
-        with attention_kernels():
-            hidden = encoder(features.values.to(self.dtype), features.mask_if_ragged()).last_hidden_state
-        lengths = encoder._get_subsampling_output_length(torch.tensor(features.lengths))  # noqa: SLF001
-        return Padded(hidden.float(), lengths.tolist())
+        hidden, lengths = self._encoder(features.values.to(self.dtype), features.lengths)
+        return Padded(hidden.float(), lengths)
 
 
 class ParakeetCtc(_Parakeet):
@@ -84,7 +64,8 @@ class ParakeetCtc(_Parakeet):
 
     def encode(self, features: Padded) -> Padded:
         hidden, lengths = self._hidden_states(features)
-        return Padded(self.network.ctc_head(hidden).log_softmax(-1), lengths)
+        head = self.network.ctc_head
+        return Padded(torch.nn.functional.linear(hidden, head.weight[..., 0], head.bias).log_softmax(-1), lengths)
 
 
 class ParakeetTransducer(_Parakeet):
@@ -101,6 +82,11 @@ class ParakeetTransducer(_Parakeet):
         hidden, lengths = self._hidden_states(features)
         return Padded(self.network.encoder_projector(hidden), lengths)
 
+    def set_dtype(self, dtype: torch.dtype) -> None:
+        super().set_dtype(dtype)
+        for part in self.network.decoder, self.network.joint:
+            part.to(dtype)
+
     @property
     def durations(self) -> tuple[int, ...]:
         """TDT's. RNN-T has none."""
@@ -113,5 +99,5 @@ class ParakeetTransducer(_Parakeet):
 
     def join(self, frames: Tensor, predictions: Tensor) -> Tensor:
         """Two of N×`width` to N rows of logits: the tokens', and then the durations'."""
-        logits: Tensor = self.network.joint(predictions, frames)
+        logits: Tensor = self.network.joint(predictions, frames.to(self.dtype)).float()
         return logits
