@@ -32,8 +32,8 @@ CASES = ["transcribe WAV", "transcribe FLAC", "align", "align-corpus"]
 RATE, CLIP_SECONDS, WORDS_A_LINE = 16_000, 15, 12
 SIZES = {"cuda": (3600, 2000), "cpu": (30, 6)}
 """The long recording's seconds, and the corpus's clips."""
-BATCHES = {"cuda": (60, 120), "cpu": (1, 1)}
-"""Of clips of 15 s: for the model alone, and for transformers' pipeline. Neither is faster with more."""
+BATCHES = {"cuda": (120, 120), "cpu": (1, 1)}
+"""Of clips of 15 s: for the model alone, and for transformers' pipeline. Smaller batches were slower."""
 
 
 def _loaded(network, extractor, tokenizer, device):

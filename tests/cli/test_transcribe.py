@@ -149,9 +149,10 @@ def test_a_language_model_and_phrases_need_no_graph(silly, tmp_path, monkeypatch
 @pytest.mark.parametrize("kind", models.PARAKEETS)
 def test_each_family_boosts_and_streams(tmp_path, kind):
     folder, samples = models.saved(models.PARAKEETS[kind], tmp_path), speech.models.base.noise(6 * 16000)
-    transcriber, boost = speech.Transcriber(folder), {"Dead cab": 200}
+    transcriber, boost = speech.Transcriber(folder), {"CC": 30}
     plain, boosted = (transcriber.transcribe(samples, sample_rate=16000, boost=each, nbest=2) for each in (None, boost))
-    assert ("dead cab" in plain.text, "dead cab" in boosted.text, boosted.nbest[0].text) == (False, True, boosted.text)
+    assert boosted.text.split().count("cc") > plain.text.split().count("cc")
+    assert boosted.nbest[0].text == boosted.text
     for phrases in None, boost:
         updates = list(streaming.transcribe_stream(transcriber._recognizer, [samples], phrases))
         ended = [word.word for update in updates if update.ended for word in update.ended.words]

@@ -129,12 +129,8 @@ def test_words_are_spelled_as_the_tokenizer_spells_a_sentence(kind, by_model):
         found = speech.align_emissions(scores, text, names, 0.02)
     assert [(word.kind, word.confidence) for word in found.words] == [("spelled", 1)] * 6
     greedy = speech.searches.GreedyCtc(ModelTokenizer(tokenizer, len(names), 0).vocabulary)
-    assert (
-        speech.decoding.transcript_of(
-            greedy.decode(scores[None], [len(scores)]), speech.decoding.Clock(0.02), None
-        ).text
-        == text
-    )
+    heard = speech.decoding.heard_words(greedy.decode(scores[None], [len(scores)])[0][0])
+    assert " ".join(word.text for word in heard) == text
 
 
 @pytest.fixture

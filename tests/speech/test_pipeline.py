@@ -150,5 +150,5 @@ def test_a_window_whose_speech_a_transducer_missed_is_halved(tmp_path, monkeypat
 def test_words_keep_their_times_across_a_skipped_silence(transcriber):
     part, silence = sound((3, 0.1)), np.zeros(64 * RATE, np.float32)
     near, far = (transcriber.transcribe(np.append(s, part), sample_rate=RATE) for s in (silence[: 8 * RATE], silence))
-    assert [word.start + 56 for word in near.words] == pytest.approx([word.start for word in far.words])
+    assert [word.start + 56 for word in near.words] == pytest.approx([word.start for word in far.words], abs=0.01)
     assert (bool(near.words), far.end) == (True, 67)

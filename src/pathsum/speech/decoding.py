@@ -76,9 +76,11 @@ def heard_words(found: TimedHypothesis) -> Iterator[Heard]:
         yield Heard(vocabulary.decode([tokens[i] for i in word]), start, end, score, word)
 
 
-def transcript_of(windows: Sequence[Sequence[TimedHypothesis]], clock: Clock, nbest: int | None) -> Transcript:
-    """From each window's hypotheses. A transducer may put several words in one frame: they share it."""
-    heard, words, free = [word for each in windows for word in heard_words(each[0])], [], math.inf
+def transcript_of(
+    heard: Sequence[Heard], windows: Sequence[Sequence[TimedHypothesis]], clock: Clock, nbest: int | None
+) -> Transcript:
+    """From the best words, and each window's hypotheses. A transducer may put several words in a frame, to share it."""
+    words, free = [], math.inf
     for text, start, end, score, _ in reversed(heard):
         last = min(end, free)
         free = start if start < last else max(last - _SHARE_OF_A_FRAME, 0)

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Generator
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar, cast
 
 import numpy as np
@@ -14,6 +15,11 @@ _BLOCK_STEPS = 1024
 
 Samples = NDArray[np.float32]
 Result = TypeVar("Result")
+
+
+def _wait_for(pending: Future[None] | None) -> None:
+    if pending is not None:
+        pending.result()
 
 
 class Envelope:
@@ -43,15 +49,25 @@ class Envelope:
                     self._powers += np.add.reduceat(squares, self._bounds, axis=1)[:, :-1].tobytes()
 
     def follow(self, pieces: Generator[Samples, None, Result]) -> Generator[Samples, None, Result]:
-        """Add the samples as they pass. A long piece goes in parts, so that its reader need not wait."""
-        with contextlib.closing(pieces):
+        """Add the samples as they pass. A long piece goes in parts, so that its reader need not wait.
+
+        Another thread adds a long part while the next is read.
+        """
+        pending: Future[None] | None = None
+        with contextlib.closing(pieces), ThreadPoolExecutor(1) as helper:
             while True:
                 try:
                     piece = next(pieces)
                 except StopIteration as end:
+                    _wait_for(pending)
                     return cast(Result, end.value)
                 for first in range(0, len(piece), size := 8 * _BLOCK_STEPS * self._hop):
-                    self.add(part := piece[first : first + size])
+                    _wait_for(pending)
+                    part = piece[first : first + size]
+                    if len(part) > size // 4:
+                        pending = helper.submit(self.add, part)
+                    else:
+                        self.add(part)
                     yield part
 
     @property

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from pathsum.search.hypotheses import TimedHypothesis
-from pathsum.speech import seams, windows
+from pathsum.speech import decoding, seams, windows
 from pathsum.speech.audio import NO_SAMPLES, Audio, Samples, Source
 from pathsum.speech.envelope import Envelope
 from pathsum.speech.models.base import Model, Padded
@@ -53,6 +53,8 @@ class Job(Generic[Task]):
         """For each window, in the recording's frames. Windows share no token."""
         self.frames = torch.empty(0, 0)
         """T×`width`, if they are kept."""
+        self.words: list[decoding.Heard] = []
+        """Otherwise the best hypotheses' words, which are made while the model runs."""
         self.envelope: Envelope | None = None
         self._expected_seconds, self._end = self.audio.seconds, 0
 
@@ -69,12 +71,17 @@ class Job(Generic[Task]):
             start = seams.seam(self.hypotheses[-1][0], found[0], first, self._end, model.vocabulary.word_breaks)
             self.hypotheses[-1] = [seams.between(each, 0, start) for each in self.hypotheses[-1]]
             found = [seams.between(each, start, math.inf) for each in found]
+        self._add_last_words()
         self.hypotheses.append(found)
         if self._keeps_frames:
             self._store(model, start, frames[start - first :])
         self._end = first + len(frames)
         done = self._end * model.frame_seconds
         self._progress(done, max(done, self._expected_seconds))
+
+    def _add_last_words(self) -> None:
+        if self.hypotheses and not self._keeps_frames:
+            self.words += decoding.heard_words(self.hypotheses[-1][0])
 
     def _store(self, model: Model, start: int, frames: Tensor) -> None:
         """In one tensor: small ones kept between the model's large buffers would stop the heap from shrinking."""
@@ -93,6 +100,7 @@ class Job(Generic[Task]):
 
     def close(self, model: Model) -> None:
         """After the last window."""
+        self._add_last_words()
         if self._keeps_frames:
             total = int(self.audio.seconds / model.frame_seconds) - 1
             if (total - self._end) * model.frame_seconds > windows.CONTEXT_SECONDS:

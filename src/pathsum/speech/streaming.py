@@ -81,7 +81,8 @@ class _Utterance:
         return tuple(vocabulary.decode(shared[i] for i in word) for word in words), is_endpoint
 
     def finish(self, clock: decoding.Clock) -> Transcript:
-        return decoding.transcript_of(self.stream.finish(), clock, self.nbest)
+        (found,) = self.stream.finish()
+        return decoding.transcript_of(list(decoding.heard_words(found[0])), [found], clock, self.nbest)
 
 
 def transcribe_stream(

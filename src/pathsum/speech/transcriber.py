@@ -121,7 +121,7 @@ class Recognizer:
         model, decoder, audio = self.model, self.graph_decoder, job.audio
         clock = decoding.Clock(model.frame_seconds, audio.start)
         if decoder is None or not len(job.frames):
-            found = decoding.transcript_of(job.hypotheses, clock, nbest)
+            found = decoding.transcript_of(job.words, job.hypotheses, clock, nbest)
         else:
             decoder.advance([stream := decoder.open(boost=boost)], job.frames[None])
             emissions = decoding.Emissions(job.frames, model.vocabulary, *clock)
