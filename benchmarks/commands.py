@@ -192,8 +192,9 @@ def _write_text(path, words):
 
 
 def _require_same_starts(ours, theirs):
+    """Without refined edges, since the sound is not that of the scores."""
     starts = [[word["start"] for word in json.loads(path.read_bytes())["words"]] for path in (ours, theirs)]
-    require((share := np.mean(np.abs(np.subtract(*starts)) < 0.2)) > 0.95, f"{share:.1%} of the starts agree")
+    require((share := np.mean(np.abs(np.subtract(*starts)) < 0.05)) > 0.95, f"{share:.1%} of the starts agree")
 
 
 def _align(meter, case, folder):
@@ -201,13 +202,13 @@ def _align(meter, case, folder):
     path = write(folder / "talk.wav", speech(seconds))
     words, text = _write_text(path, command(model, "transcribe", path).split()), path.with_suffix(".txt")
     calls = {"pathsum": functools.partial(command, model, "align", path, text, "-o", folder / "talk.json")}
-    calls["pathsum"]()
+    command(model, "align", path, text, "-o", folder / "frames.json", "--no-refine-edges")
     (alone := model_alone(model, network, seconds))()
     if torchaudio_functional():
         calls["torchaudio"] = functools.partial(torchaudio_recipe, model, network, path, text, folder / "peer.json")
     row = meter.row(case, (1, seconds, words), None, calls | {"the model alone": alone})
     if torchaudio_functional():  # It takes too long to run twice.
-        _require_same_starts(folder / "talk.json", folder / "peer.json")
+        _require_same_starts(folder / "frames.json", folder / "peer.json")
     return row
 
 
@@ -228,7 +229,7 @@ def _align_corpus(meter, case, folder):
     (model, network, _), runs = wav2vec2(meter.device), itertools.count()
     paths, seconds, words = write_corpus(model, folder / "in", SIZES[meter.device.type][1])
     few = write_corpus(model, folder / "few", min(len(paths), 40))[0]
-    command(model, "align-corpus", folder / "few", "-o", folder / "warm")
+    command(model, "align-corpus", folder / "few", "-o", folder / "warm", "--no-refine-edges")
     calls = {"pathsum": lambda: command(model, "align-corpus", folder / "in", "-o", folder / str(next(runs)))}
     (alone := model_alone(model, network, seconds))()
 

@@ -1,6 +1,8 @@
 """Windows, seams and batches."""
 
 import itertools
+import tracemalloc
+import wave
 
 import numpy as np
 import pytest
@@ -145,6 +147,19 @@ def test_a_window_whose_speech_a_transducer_missed_is_halved(tmp_path, monkeypat
     assert (words[0].start < 2, words[-1].end > 16, sizes[0]) == (True, True, 225)
     sizes.clear()
     assert (transcriber.transcribe(sound((18, 0.1)), sample_rate=RATE).words, sizes) == ((), [225])
+
+
+def test_a_long_file_is_never_held_whole(tmp_path):
+    transcriber = speech.Transcriber(models.saved(models.PARAKEETS["CTC"], tmp_path), device="cpu")
+    with wave.open(str(tmp_path / "long.wav"), "wb") as file:
+        file.setparams((1, 2, RATE, 0, "NONE", ""))
+        file.writeframes(speech.audio.as_pcm(sound((14, 0.1), (1, 0.001))).tobytes() * 160)
+    tracemalloc.start()  # It sees NumPy's arrays.
+    try:
+        end, peak = transcriber.transcribe(tmp_path / "long.wav").words[-1].end, tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert (end > 2390, peak < 2400 * RATE * 4 / 2) == (True, True)
 
 
 def test_words_keep_their_times_across_a_skipped_silence(transcriber):
