@@ -128,22 +128,22 @@ def test_a_line_is_a_sentence():
 def test_a_language_model_and_phrases_need_no_graph(silly, tmp_path, monkeypatch, capsys):
     said, words = (
         read_clips(silly.parents[2])[SILLY].text,
-        ["<s>", "</s>", "you", "don't", "meen", "that", "thought", "me", "so", "silly"],
+        ["<s>", "</s>", "you", "don't", "men", "that", "thought", "me", "so", "silly"],
     )
     (lm := tmp_path / "lm").write_text(
         "\\data\\\nngram 1=12\n\\1-grams:\n-30 mean\n" + "".join(f"-1 {word}\n" for word in [*words, "a"]) + "\\end\\\n"
     )
-    (phrases := tmp_path / "phrases").write_bytes("\ufeffdon't meen\t40\r\n\r\n".encode("utf-16-le"))
-    for options in ["--lm", str(lm)], ["--boost", "Don't Meen:40"], ["--boost-file", str(phrases)]:
+    (phrases := tmp_path / "phrases").write_bytes("\ufeffdon't men\t40\r\n\r\n".encode("utf-16-le"))
+    for options in ["--lm", str(lm)], ["--boost", "Don't Men:40"], ["--boost-file", str(phrases)]:
         assert main(["transcribe", str(silly), *options]) == 0
-        assert capsys.readouterr().out == said.replace("MEAN", "MEEN") + "\n"
+        assert capsys.readouterr().out == said.replace("MEAN", "MEN") + "\n"
     assert main(["transcribe", str(silly), "--nbest", "3", "--format", "json"]) == 0
     texts, scores = zip(*(each.values() for each in json.loads(capsys.readouterr().out)["nbest"]), strict=True)
     assert (texts[0], len(set(texts)), list(scores)) == (said, 3, sorted(scores, reverse=True))
     samples = io.BufferedReader(io.BytesIO(speech.audio.as_pcm(read_audio(silly))))
     monkeypatch.setattr(sys, "stdin", SimpleNamespace(buffer=samples))
     assert main(["transcribe", "--stream", "-", "--lm", str(lm)]) == 0
-    assert capsys.readouterr().out == said.replace("MEAN", "MEEN") + "\n"
+    assert capsys.readouterr().out == said.replace("MEAN", "MEN") + "\n"
 
 
 @pytest.mark.parametrize("kind", models.PARAKEETS)
@@ -227,6 +227,13 @@ def test_a_transcripts_cues_are_those_of_its_alignment(tmp_path):
 )
 def test_word_errors(reference, heard, errors):
     assert wer.word_errors(reference, heard) == errors
+
+
+@pytest.mark.parametrize("line", ["New York\t3,5", "New York;3.5", "New York,3", "New York\tNaN"])
+def test_a_bonus_that_cannot_be_read_is_not_taken_for_a_phrase(tmp_path, capsys, line):
+    (tmp_path / "list").write_text(f"Paris, 1968\n{line}\n")
+    assert main(["transcribe", str(SAMPLE), "--boost-file", str(tmp_path / "list")]) == 1
+    assert "list, line 2: must be a phrase" in capsys.readouterr().err
 
 
 def test_one_recordings_reference_needs_no_name(tmp_path):

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 FORMATS = {"text": ".txt"} | folders.FORMATS
 PRINTED = ("text", "json", "ctm", "srt")
 DEFAULT_LATTICE_BEAM = 6.0
+_NUMBER = r"[-+]?(?:\d+\.?\d*|\.\d+)"
 _BEAM_SEARCH = {
     "beam_size": (int, "the hypotheses kept (default: 16 for CTC, 4 for a transducer)"),
     "lm_weight": (float, "the weight of the language model"),
@@ -140,15 +141,25 @@ def _check_distinct(names: list[str]) -> None:
             raise ValueError(f"{name}: is the name of {count} of the recordings")
 
 
-def _given_phrases(options: argparse.Namespace) -> Iterator[tuple[str, str | None]]:
-    """Each with its bonus, if it has one: a number after the flag's last colon, or after a tab in a file."""
+def _listed_phrases(path: Path, encoding: str | None) -> Iterator[tuple[str, str | None]]:
     from pathsum.speech.text.files import read_text
 
-    texts = (read_text(path, options.encoding, "list of phrases") for path in options.boost_file or ())
-    lines = [line.strip() for text in texts for line in text.splitlines()]
-    for mark, entries in (":", options.boost or ()), (r"\s*\t\s*", filter(None, lines)):
-        pairs = (re.fullmatch(rf"(?s)(.*?)(?:{mark}([-+]?(?:\d+\.?\d*|\.\d+)))?", each) for each in entries)
-        yield from ((pair[1], pair[2]) for pair in pairs if pair)
+    if not (text := read_text(path, encoding, "list of phrases")).strip():
+        raise ValueError(f"{path}: holds no phrases")
+    for number, line in enumerate(text.splitlines(), 1):
+        phrase, _, bonus = (" ".join(part.split()) for part in line.strip().partition("\t"))
+        if (bonus and not re.fullmatch(_NUMBER, bonus)) or re.search(rf"\D[,;]{_NUMBER}$", phrase):
+            raise ValueError(f"{path}, line {number}: must be a phrase, and perhaps a tab and a bonus such as 2.5")
+        if phrase:
+            yield phrase, bonus or None
+
+
+def _given_phrases(options: argparse.Namespace) -> Iterator[tuple[str, str | None]]:
+    """Each with its bonus, if it has one. A phrase may hold a colon: only a number after the last one is a bonus."""
+    pairs = (re.fullmatch(rf"(?s)(.*?)(?::({_NUMBER}))?", each) for each in options.boost or ())
+    yield from ((pair[1], pair[2]) for pair in pairs if pair)
+    for path in options.boost_file or ():
+        yield from _listed_phrases(path, options.encoding)
 
 
 def _boost(options: argparse.Namespace) -> "Boost":
