@@ -133,9 +133,7 @@ def test_the_default_model_gives_punctuated_subtitles_of_the_clips_joined(shared
         main(["transcribe", str(joined[0]), "-o", str(tmp_path / "a.srt"), "--reference", str(tmp_path / "text")]) == 0
     )
     assert float(capsys.readouterr().out.splitlines()[-1].split()[3]) <= 5.2
-    assert "\nYou don't mean that you thought me so\nsilly" in (tmp_path / "a.srt").read_text().replace(
-        "so silly", "so\nsilly"
-    )
+    assert "\nHow are your nerves tonight?\n\n" in (tmp_path / "a.srt").read_text()
 
 
 @pytest.mark.slow

@@ -1,4 +1,4 @@
-"""A live stream through a transducer, by local agreement.
+"""A live stream through Parakeet, by local agreement.
 
 Parakeet drops and repeats words in short sliding windows. So each second the utterance so far is transcribed anew,
 and a word is stable once two passes agree on it. Utterances are kept short by ending them between sentences.

@@ -96,7 +96,7 @@ def transcribe_stream(
             raise found
         return found
 
-    if (model := recognizer.model).is_transducer:
+    if (model := recognizer.model).needs_utterances and recognizer.graph_decoder is None:
         return agreement.transcribe_stream(transcribe, pieces, model.sample_rate, model.hop)
     return _in_sliding_windows(recognizer, pieces, boost, nbest)
 

@@ -53,6 +53,8 @@ class Model(abc.ABC):
     """
 
     is_transducer = False
+    needs_utterances = False
+    """Whether it loses words in short windows that begin anywhere."""
     ignores_padding = True
     """Whether a clip gets the same frames beside a longer one as alone."""
 

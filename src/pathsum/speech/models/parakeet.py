@@ -18,6 +18,8 @@ from pathsum.speech.models.conformer import Conformer
 class _Parakeet(Model):
     """The layer after the encoder stays in float32, like the frames that it makes."""
 
+    needs_utterances = True
+
     @functools.cached_property
     def _encoder(self) -> Conformer:
         """It is first used, and so made, while the weights are in float32."""
