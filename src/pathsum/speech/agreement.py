@@ -49,7 +49,7 @@ def _agreed(words: Sequence[HeardWord], earlier: Sequence[HeardWord], until: flo
 def _endpoint(
     words: Sequence[HeardWord], stable: int, start: float, spoke: float, now: float
 ) -> tuple[int, float, float] | None:
-    """How many of the new words the utterance keeps, and the times between which it ends. `spoke` is its last word's end."""
+    """How many new words the utterance keeps, and the times between which it ends. Its last word ended at `spoke`."""
     for count, (word, following) in enumerate(itertools.pairwise(words[: stable + 1]), 1):
         length, is_pause = word.end - start, following.start - word.end >= PAUSE_SECONDS
         if length >= (SHORTEST if ends_sentence(word.word, following.word) else LONG if is_pause else LONGEST):

@@ -1,13 +1,13 @@
 """Parakeet's encoder for inference, on the weights of transformers' modules.
 
-Three quarters of transformers' time on a GPU goes to moving numbers about. Here the channels stay last throughout, batch
-norms are folded into their convolutions, every matrix is aligned, and the relative positions are projected only once.
+Three quarters of transformers' time on a GPU goes to moving numbers about. Here the channels stay last throughout,
+batch norms are folded into their convolutions, every matrix is aligned, and the relative positions are projected once.
 """
 
 from typing import Any
 
 import torch
-import torch.nn.functional as F  # noqa: N812
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from pathsum.speech.models.base import Padded, attention_kernels
@@ -48,8 +48,8 @@ class _Block(nn.Module):
         shape = batch, len(keys), frames, frames
         shifted = by_distance.as_strided(shape, (frames * width, batch * frames * width, width - 1, 1), frames - 1)
         bias = torch.add(shifted, padding, out=shifted.new_empty(shape))
-        heads = (each.transpose(1, 2) for each in (query + attention.bias_u, key, value))
-        mixed = F.scaled_dot_product_attention(*heads, bias, enable_gqa=key.shape != query.shape)
+        query, key, value = (each.transpose(1, 2) for each in (query + attention.bias_u, key, value))
+        mixed = F.scaled_dot_product_attention(query, key, value, bias, enable_gqa=key.shape != query.shape)
         result: Tensor = attention.o_proj(mixed.transpose(1, 2).flatten(2))
         return result
 
@@ -78,7 +78,7 @@ class Conformer(nn.Module):
         self.blocks = nn.ModuleList(_Block(layer, positions) for layer in encoder.layers)
 
     def _subsample(self, values: Tensor, lengths: list[int]) -> Padded:
-        """B×T×mels to B×T′×hidden. The first convolution has one channel, and is a product with its patches."""
+        """From mels to fewer frames of hidden features. The first convolution has one channel, and is a product with its patches."""
         first, activation, *rest = self.subsampling.layers
         size, stride, reach = self.subsampling.kernel_size, self.subsampling.stride, self.subsampling.padding
 
