@@ -78,7 +78,7 @@ class Conformer(nn.Module):
         self.blocks = nn.ModuleList(_Block(layer, positions) for layer in encoder.layers)
 
     def _subsample(self, values: Tensor, lengths: list[int]) -> Padded:
-        """From mels to fewer frames of hidden features. The first convolution has one channel, and is a product with its patches."""
+        """From mels to fewer frames. The first convolution has one channel, and is a product with its patches."""
         first, activation, *rest = self.subsampling.layers
         size, stride, reach = self.subsampling.kernel_size, self.subsampling.stride, self.subsampling.padding
 
