@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -32,6 +33,14 @@ def _without_cudnn():
     """Its LSTM and its convolution would round to TensorFloat-32."""
     with torch.backends.cudnn.flags(enabled=False):
         yield
+
+
+@pytest.fixture
+def _equal_rows_have_equal_products(interpreted, monkeypatch):
+    """As on a GPU. In the interpreter's float32 product, a row's last digits depend on its place."""
+    if interpreted:
+        matmul = np.matmul
+        monkeypatch.setattr(np, "matmul", lambda a, b, dtype: matmul(a, b, dtype=np.float64).astype(dtype))
 
 
 def expected_for(model, frames, size):
@@ -103,6 +112,7 @@ def test_a_joint_loss_plugs_in_and_a_wide_beams_scores_are_minus_its_values():
 
 @slow
 @cases
+@pytest.mark.usefixtures("_equal_rows_have_equal_products")
 def test_a_stream_gives_what_the_whole_gives(device, interpreted, variant, predictor, size, options):
     model, lengths = small(device, variant, predictor, **options), [9, 5] if interpreted else [30, 0, 17]
     decoder, frames = model.decoder(beam_size=size), frames_for(lengths, device)
@@ -111,6 +121,7 @@ def test_a_stream_gives_what_the_whole_gives(device, interpreted, variant, predi
     assert streamed(decoder, frames, lengths, 11) == whole
 
 
+@pytest.mark.usefixtures("_equal_rows_have_equal_products")
 def test_a_stream_tells_what_it_has_so_far_and_long_chunks_go_in_pieces(device, monkeypatch):
     decoder, frames = small(device).decoder(), frames_for([5], device)
     whole, stream = decoder.decode(frames), decoder.open()
@@ -244,6 +255,7 @@ def test_a_boosted_phrase_wins_where_the_model_nearly_has_it(device, size):
 
 @slow
 @pytest.mark.parametrize("size", [1, 4])
+@pytest.mark.usefixtures("_equal_rows_have_equal_products")
 def test_a_stream_carries_the_language_models_state(device, interpreted, lm, size):
     model, lengths = small(device, "rnnt", "embedding", len(TOKENS), blank_bias=1), [6, 0] if interpreted else [25, 0]
     decoder, frames = model.decoder(beam_size=size, tokens=TOKENS, lm=lm, **WEIGHTS), frames_for(lengths, device)
