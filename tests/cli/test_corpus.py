@@ -234,7 +234,7 @@ def cluster(monkeypatch):
     made.shutdown()
 
 
-@pytest.mark.parametrize("on_ray", [False, True])
+@pytest.mark.parametrize("on_ray", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_workers_give_the_same_files_though_one_is_killed(command, monkeypatch, request, on_ray):
     from pathsum.speech.corpus import parallel
 

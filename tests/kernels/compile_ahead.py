@@ -1,5 +1,6 @@
 """Compile, without a GPU, each kernel that some calls would launch. Run with a target's name and a share."""
 
+import copy
 import importlib
 import pkgutil
 import re
@@ -20,7 +21,7 @@ TARGETS = {
     "sm_90": GPUTarget("cuda", 90, 32),
     "gfx942": GPUTarget("hip", "gfx942", 64),
 }
-SHARES = {"all": slice(None), "even": slice(0, None, 2), "odd": slice(1, None, 2)}
+SHARES = {"all": slice(None), "first": slice(0, None, 3), "second": slice(1, None, 3)}
 
 
 def pretend_gpu(name):
@@ -113,9 +114,9 @@ def transducer_search_calls():
     from pathsum.search import LinearJoiner, LSTMPredictor, TransducerDecoder
 
     embedding, joiner = torch.nn.Embedding(3, 16), LinearJoiner(torch.nn.Linear(16, 3))
-    frames, predictor = torch.zeros(1, 1, 16), LSTMPredictor(embedding, torch.nn.LSTM(16, 16))
+    frames, predictor = torch.zeros(1, 1, 16), LSTMPredictor(torch.nn.Embedding(3, 16), torch.nn.LSTM(16, 16))
     TransducerDecoder(embedding, joiner, blank=0, tokens=["", "a"], durations=[1]).decode(frames, boost=["a"])
-    TransducerDecoder(predictor.bfloat16(), joiner.bfloat16(), blank=0, beam_size=2).decode(frames)
+    TransducerDecoder(predictor.bfloat16(), copy.deepcopy(joiner).bfloat16(), blank=0, beam_size=2).decode(frames)
     beams = Beams(1, torch.zeros(1, dtype=torch.long), torch.zeros(1, 1, 1, dtype=torch.int32), 0, None)
     config = SearchConfig(2, 0, (), (1,), 1, 1, 1)
     pathsum.kernels.load("transducer_search", torch.device("cuda")).select(beams, frames[0], None, config)

@@ -8,7 +8,7 @@ import pytest
 WHOLE = [pytest.param(target, "all", marks=pytest.mark.slow) for target in ("sm_80", "sm_90", "gfx942")]
 
 
-@pytest.mark.parametrize(("target", "share"), [("sm_90", "even"), ("gfx942", "odd"), *WHOLE])
+@pytest.mark.parametrize(("target", "share"), [("sm_90", "first"), ("gfx942", "second"), *WHOLE])
 def test_every_kernel_compiles(target, share):
     pytest.importorskip("triton")
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}

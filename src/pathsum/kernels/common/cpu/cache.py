@@ -23,8 +23,8 @@ from pathsum._core.writing import atomic_write
 _KERNELS = Path(__file__).parents[2]
 SOURCES = sorted(
     path
-    for path in _KERNELS.rglob("*.py")
-    if not any(part.startswith("gpu") for part in path.relative_to(_KERNELS).parts)
+    for path in [*_KERNELS.rglob("*.py"), _KERNELS.parent / "_core" / "indexing.py"]
+    if not any(part.startswith("gpu") for part in path.relative_to(_KERNELS.parent).parts)
 )
 """Every file whose functions or constants can be compiled into a CPU kernel. A change to one compiles all anew."""
 _SOURCES_DIGEST = hashlib.sha256(b"".join(path.read_bytes() for path in SOURCES)).hexdigest()
