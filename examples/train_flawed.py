@@ -1,8 +1,8 @@
 """Train a small recogniser on transcripts with 30 % of their words missing or wrong, on the CPU, in under a minute.
 
-The speech is made up: each word is a fixed sound of three frames, in noise, with pauses of random length. The same model
-is trained with CTC and with `otc_loss`, and for comparison with CTC on the true transcripts. Each is then tested on new
-utterances. Run: python examples/train_flawed.py [seed]
+The speech is made up: each word is a fixed sound of three frames, in noise, with pauses of random length. The same
+model is trained with CTC and with `otc_loss`, and for comparison with CTC on the true transcripts. Each is then tested
+on new utterances. Run: python examples/train_flawed.py [seed]
 """
 
 import sys
