@@ -162,8 +162,9 @@ class TransducerDecoder:
 
     def _fused_search(self, network: Network, config: SearchConfig, rows: int) -> Search:
         device = network.embedding.device
+        search: Search
         if kernels.backend(device) == "gpu":
-            search: Search = kernels.load("transducer_search", device).FusedSearch(network, config, rows)
+            search = kernels.load("transducer_search", device).FusedSearch(network, config, rows)
             return search
         module = kernels.on_host("transducer_search.cpu_network")
         fingerprint, (known, packed) = module.fingerprint(network), _PACKED.get(self.joiner.linear, (None, None))
