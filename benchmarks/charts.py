@@ -18,7 +18,7 @@ COLOURS = ["#0072b2", "#e69f00", "#009e73", "#cc79a7"]
 
 def speedups():
     columns = tables.speedups()
-    figure, axes = plt.subplots(1, len(columns), figsize=(9.5, 3.3), sharey=True, sharex=True)
+    figure, axes = plt.subplots(1, len(columns), figsize=(9.5, 4.4), sharey=True, sharex=True)
     for panel, colour, (title, bars) in zip(axes, COLOURS, columns.items(), strict=False):
         drawn = panel.barh(list(tables.HEADLINES), [ratio - 1 for ratio, _ in bars], 0.7, 1, color=colour)
         panel.bar_label(drawn, [label for _, label in bars], padding=3, fontsize=8)

@@ -10,19 +10,25 @@ PAGES = [ROOT / "docs" / "performance.md", ROOT / "benchmarks" / "README.md"]
 CHARTS = ROOT / "docs" / "charts"
 CLOCKS = {"cuda": {"GPU": "gpu_seconds", "wall": "wall_seconds"}, "cpu": {"time": "wall_seconds"}}
 HEADLINES = {
+    "Training step, Parakeet TDT 0.6B": ("training", "Parakeet TDT 0.6B"),
     "CTC loss, characters": ("ctc", "char"),
     "CTC loss, 1,024 subwords": ("ctc", "bpe"),
     "CTC loss, 1,000 labels": ("ctc", "long"),
     "RNN-T loss, 500 subwords": ("transducer", "bpe"),
     "Joiner and RNN-T loss, fused": ("joiner", "exact"),
+    "Sum over a sparse graph": ("fsa", "sparse"),
     "Alignment, 10 seconds": ("align", "10 s"),
     "Alignment, 5 minutes": ("align", "5 min"),
     "Alignment, 1 hour": ("align", "1 hour"),
     "Top-8 of 64 × 128,000": ("topk", "small batch"),
     "Beam step, 128 × 5 × 256,000": ("beam", "large"),
+    "Greedy TDT search, 32 × 15 s": ("transducer_search", "TDT"),
+    "CTC beam search": ("ctc_search", "characters, no model"),
+    "CTC beam search with a trigram": ("ctc_search", "characters, trigram"),
     "WFST decoding, narrow": ("wfst", "narrow"),
     "WFST decoding, wide": ("wfst", "wide"),
 }
+NOT_PEERS = ("pathsum", "the encoder alone")
 
 
 def _digits(value):
@@ -110,27 +116,28 @@ def saved(name):
     return json.loads((RESULTS / f"{name}.json").read_text(encoding="utf-8"))
 
 
-def _results(run, case):
-    """On the CPU, those of one thread."""
-    return next(row for row in run["rows"] if row["case"] == case)["results"]
+def _results(job, case, device):
+    """On the CPU, those of one thread; training has none there."""
+    if (job, device) == ("training", "cpu"):
+        return {"pathsum": {"wall_seconds": None}}
+    return next(row for row in saved(f"{job}-{device}")["rows"] if row["case"] == case)["results"]
 
 
 def headlines():
     """Our own times and memory, for the chart's bars."""
-    lines, hardware = [], {}
+    lines = []
     for title, (job, case) in HEADLINES.items():
-        runs = [saved(f"{job}-{device}") for device in CLOCKS]
-        gpu, cpu = (_results(run, case)["pathsum"] for run in runs)
+        gpu, cpu = (_results(job, case, device)["pathsum"] for device in CLOCKS)
         times = gpu["gpu_seconds"], gpu["wall_seconds"], cpu["wall_seconds"]
         lines.append([title, *map(_time, times), _digits(gpu["peak_bytes"] / 1e6)])
-        hardware |= dict.fromkeys(run["hardware"] for run in runs)
+    files = [path for job, _ in HEADLINES.values() for path in sorted(RESULTS.glob(f"{job}-*.json"))]
+    hardware = dict.fromkeys(saved(path.stem)["hardware"] for path in files)
     return f"{_markdown(['', 'GPU', 'wall', 'one CPU core', 'peak MB on the GPU'], lines)}\n\n{'; '.join(hardware)}."
 
 
-def _against_fastest(run, case, clock):
+def _against_fastest(results, clock):
     """The fastest peer's time over ours, and that in words. It is 1, without words, if a side has no such time."""
-    results = _results(run, case)
-    peers = [(each[clock], name) for name, each in results.items() if each[clock] and not name.startswith("pathsum")]
+    peers = [(each[clock], name) for name, each in results.items() if each[clock] and not name.startswith(NOT_PEERS)]
     if not results["pathsum"][clock] or not peers:
         return 1, ""
     ratio = min(peers)[0] / results["pathsum"][clock]
@@ -145,7 +152,7 @@ def speedups():
         "one CPU core, wall time": ("cpu", "wall_seconds"),
     }
     return {
-        title: [_against_fastest(saved(f"{job}-{device}"), case, clock) for job, case in HEADLINES.values()]
+        title: [_against_fastest(_results(job, case, device), clock) for job, case in HEADLINES.values()]
         for title, (device, clock) in columns.items()
     }
 
