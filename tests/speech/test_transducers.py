@@ -103,6 +103,7 @@ def test_every_command_works_with_each_family(tmp_path, monkeypatch, capsys, kin
         assert [word.word for word in speech.Alignment.load(name).words] == words
     assert main(["cut", "in/a.wav", "in/a.txt", *model, "-o", "clips", "--min-confidence", "0"]) == 0
     assert (tmp_path / "clips/a-0001.wav").exists()
+    pytest.importorskip("kaldifst")
     (tmp_path / "lm").write_text("\\data\\\nngram 1=3\n\\1-grams:\n-1 <s>\n-1 </s>\n-1 bad\n\\end\\\n")
     assert main(["graph", "build", "--lm", "lm", *model, "-o", "g"]) == (kind != "CTC")
     assert ("a graph needs a CTC model" in capsys.readouterr().err) == (kind != "CTC")
