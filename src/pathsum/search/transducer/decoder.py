@@ -3,7 +3,7 @@
 import functools
 import weakref
 from collections.abc import Sequence, Sized
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -162,16 +162,13 @@ class TransducerDecoder:
 
     def _fused_search(self, network: Network, config: SearchConfig, rows: int) -> Search:
         device = network.embedding.device
-        search: Search
         if kernels.backend(device) == "gpu":
-            search = kernels.load("transducer_search", device).FusedSearch(network, config, rows)
-            return search
+            return cast(Search, kernels.load("transducer_search", device).FusedSearch(network, config, rows))
         module = kernels.on_host("transducer_search.cpu_network")
         fingerprint, (known, packed) = module.fingerprint(network), _PACKED.get(self.joiner.linear, (None, None))
         if fingerprint != known:
             _PACKED[self.joiner.linear] = fingerprint, (packed := module.PackedNetwork(network))
-        search = module.FusedSearch(packed, config, rows)
-        return search
+        return cast(Search, module.FusedSearch(packed, config, rows))
 
     def _begin(self, beams: HostBeams, frames: Tensor) -> Search:
         """`frames` is the first chunk that has any."""
