@@ -89,3 +89,17 @@ def test_another_device_goes_through_the_cpu_with_one_warning():
     with pytest.warns(UserWarning, match="no kernels for xpu") as caught:
         moved = [dispatch.to_backend(scores) for _ in range(2)]
     assert (moved, len(caught)) == ([scores.cpu()] * 2, 1)
+
+
+def test_traced_code_gives_isinstance_no_union():
+    """torch 2.9 cannot compile `isinstance(x, A | B)`, and later versions hide that."""
+    root = Path(pathsum.__file__).parent
+    traced = [path for name in ("_core", "align", "fsa", "losses", "ops") for path in (root / name).rglob("*.py")]
+    checks = [
+        (f"{path.name}:{node.lineno}", node.args[1])
+        for path in traced
+        for node in ast.walk(ast.parse(path.read_bytes()))
+        if isinstance(node, ast.Call) and ast.unparse(node.func) == "isinstance"
+    ]
+    assert checks
+    assert [place for place, kinds in checks if isinstance(kinds, ast.BinOp)] == []

@@ -23,7 +23,7 @@ from pathsum.text.symbols import Symbols, as_table
 def _as_weights(name: str, values: Any) -> Tensor:
     """A float tensor stays itself, so that gradients and an optimiser's steps reach it."""
     try:
-        if isinstance(values, list | tuple) and any(isinstance(value, Tensor) for value in values):
+        if isinstance(values, (list, tuple)) and any(isinstance(value, Tensor) for value in values):
             device = next(value.device for value in values if isinstance(value, Tensor))
             values = torch.stack([torch.as_tensor(value, dtype=torch.float64, device=device) for value in values])
         weights = values if isinstance(values, Tensor) else torch.from_numpy(np.array(values, np.float64))

@@ -38,7 +38,7 @@ def _rule(blank: int, topology: str, wildcard: int | None, missing_weight: float
 
 
 def chain_batch(targets: IntsLike, target_lengths: IntsLike | None, chain: Chain) -> ChainBatch:
-    if isinstance(targets, list | tuple) and all(isinstance(row, Sequence) for row in targets):
+    if isinstance(targets, (list, tuple)) and all(isinstance(row, Sequence) for row in targets):
         rows: Sequence[Any] = targets
         target_lengths, width = (
             list(map(len, rows)) if target_lengths is None else target_lengths,
@@ -98,14 +98,14 @@ def wildcard_graphs(
 
 
 def _spellings(word: Any, where: str) -> list[tuple[Any, float]]:
-    word = word.tolist() if isinstance(word, Tensor | np.ndarray) else word
+    word = word.tolist() if isinstance(word, (Tensor, np.ndarray)) else word
     if isinstance(word, Mapping):
         found = [(spelling, _as_weight(f"a weight in {where}", weight)) for spelling, weight in word.items()]
-    elif isinstance(word, list | tuple):
+    elif isinstance(word, (list, tuple)):
         found = [(word, 0.0)] if word and isinstance(word[0], numbers.Number) else [(each, 0.0) for each in word]
     else:
         found = []
-    if not found or not all(isinstance(spelling, list | tuple) for spelling, _ in found):
+    if not found or not all(isinstance(spelling, (list, tuple)) for spelling, _ in found):
         raise TypeError(f"{where} must be a list of tokens, a list of such lists, or a mapping from tuples to weights")
     return found
 

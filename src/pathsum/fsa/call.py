@@ -95,7 +95,7 @@ def prepare(
     scores, max_memory = dispatch.to_backend(log_probs), checks.int_in_range("max_memory", max_memory, 0, 2**62)
     (batch, frames, vocabulary), device, validate = scores.shape, scores.device, dispatch.may_sync(scores, validate)
     given = checks.as_lengths(name, lengths, batch)
-    if not isinstance(graphs, Fsa | FsaBatch | list | tuple):
+    if not isinstance(graphs, (Fsa, FsaBatch, list, tuple)):
         raise TypeError(f"graphs must be an Fsa, or a list of one for each utterance, not {type(graphs).__name__}")
     if not isinstance(graphs, Fsa) and len(graphs) != batch:
         raise ValueError(f"there are {len(graphs)} graphs or targets, but the batch has {batch} utterances")
@@ -110,5 +110,6 @@ def prepare(
     on_device = as_indices("targets", targets, device), as_indices("target_lengths", target_lengths, device)
     given_on_host = scores.is_cuda and targets.is_cpu and target_lengths.is_cpu and given.is_cpu
     check = partial(graphs.check, given, frames, tokens or vocabulary, name) if validate else None
-    chained = Graphs(*on_device, None, chain[:3], chain[3:], False)
+    fields: list[Any] = [*chain]  # torch 2.9 cannot compile a slice of a named tuple.
+    chained = Graphs(*on_device, None, fields[:3], fields[3:], False)
     return Call(scores, lengths, chained, max_memory, validate and not given_on_host, check)

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from pathsum import kernels
@@ -89,7 +88,8 @@ def _raise_for_label(graphs: Graphs, vocabulary: int) -> None:
 def _by_teams(scores: Tensor, lanes: int) -> Tensor:
     """From B×T×V to teams×T×(V·lanes), with a team's utterances as the contiguous axis."""
     batch, frames, vocabulary = scores.shape
-    scores = F.pad(scores, (0, 0, 0, 0, 0, -batch % lanes)) if batch % lanes else scores
+    if spare := -batch % lanes:  # Not `F.pad`, which refuses an empty axis in torch 2.9.
+        scores = torch.cat([scores, scores.new_zeros(spare, frames, vocabulary)])
     moved = scores.unflatten(0, (-1, lanes)).permute(0, 2, 3, 1)
     packed = scores.new_empty(moved.shape, dtype=working_dtype(scores)).copy_(moved)
     return packed.view(len(packed), frames, vocabulary * lanes)

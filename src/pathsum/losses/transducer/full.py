@@ -164,7 +164,7 @@ def tdt_loss(
     tensor(16.)
     """
     durations = as_tdt_durations(durations)
-    inputs = _as_pair(logits, len(durations)) if isinstance(logits, tuple | list) else (logits,)
+    inputs = _as_pair(logits, len(durations)) if isinstance(logits, (tuple, list)) else (logits,)
     return _loss(
         inputs, targets, logit_lengths, target_lengths, blank, reduction,
         durations=durations, sigma=sigma, clamp=clamp, fastemit_lambda=fastemit_lambda,
