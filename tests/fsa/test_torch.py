@@ -1,5 +1,7 @@
 """Graphs with the rest of torch: compilation, CUDA graphs, waits, and repeats at full size."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 
@@ -97,6 +99,18 @@ def test_what_inference_mode_laid_out_serves_training():
     with torch.inference_mode():
         expected = function(*arguments)
     assert step(function, *arguments)[0] == expected
+
+
+def test_a_threads_first_call_in_inference_mode_does_not_spoil_later_errors(device):
+    scores = torch.zeros(1, 3, 4, device=device)
+
+    def validate_and_then_train():
+        with torch.inference_mode():
+            fsa.total_score(scores, [3], fsa.ctc_graphs(torch.tensor([[1]], device=device)))
+        fsa.total_score(scores, [3], fsa.ctc_graphs(torch.tensor([[9]], device=device)))
+
+    with ThreadPoolExecutor(1) as thread, pytest.raises(ValueError, match=r"targets\[0, 0\] is 9"):
+        thread.submit(validate_and_then_train).result()
 
 
 @pytest.mark.parametrize(("batch", "count"), [(37, 1), (2, 1), (3, 3)])

@@ -13,7 +13,8 @@ class Alarm:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._passed = torch.Event(device) if device.type == "cuda" else None
-        self.word = torch.zeros(1, dtype=torch.int32, device="cpu", pin_memory=self._passed is not None)
+        with torch.inference_mode(False):  # It outlives the call.
+            self.word = torch.zeros(1, dtype=torch.int32, device="cpu", pin_memory=self._passed is not None)
         self._value = self.word.numpy().data
 
     @staticmethod
