@@ -108,7 +108,7 @@ def fused_class(base: Any) -> type:
 
     @functools.wraps(base.forward)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        given = {positional[i]: value for i, value in enumerate(args)} | kwargs
+        given = dict(zip(positional, args)) | kwargs  # noqa: B905 (torch 2.9 cannot compile `strict=False`)
         has_cache = bool(given.pop("decoder_cache", None)) | bool(given.pop("use_decoder_cache", None))
         # accelerate may still hold this function after `unpatch`.
         is_patched = self.loss_function is losses.for_rnnt or self.loss_function is losses.for_tdt
