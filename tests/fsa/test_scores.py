@@ -5,8 +5,10 @@ import math
 import pytest
 import torch
 
-from pathsum import fsa
+from pathsum import fsa, kernels
 from pathsum.fsa import Fsa, FsaBatch, best_path, occupancy, total_score
+from pathsum.fsa.call import prepare
+from pathsum.fsa.trellis import make_trellis
 from tests.acceptors import random_fsa, relative_error
 from tests.reference import fsa as reference
 
@@ -105,6 +107,49 @@ def test_the_only_path_may_lie_far_below_the_best_states_of_both_directions(devi
     scores = torch.tensor([3000.0, 0.0, -1.0]).repeat(2, 4, 1)
     check_against_float64(scores, [4, 3], graph, device)
     check_against_float64(torch.tensor([0.0, -1e30, -math.inf]).repeat(2, 4, 1), [1, 1], graph, device)
+
+
+def dense_fsa(states, vocabulary, learnable=False):
+    """A state has one label. Some arcs are parallel, and the last states have few that enter."""
+    sources, destinations = torch.randint(states, (states**2,)), torch.randint(states - 3, (states**2,))
+    cells, counts = (sources * states + destinations).unique(return_counts=True)
+    cells = torch.cat([cells, cells[counts > 2], torch.arange(states - 3, states)])
+    weights, labels = torch.randn(len(cells)).requires_grad_(learnable), torch.randint(vocabulary, (states,))
+    return Fsa.from_arcs(cells // states, cells % states, labels[cells % states], weights, torch.randn(states))
+
+
+def _is_multiplied(graph, scores):
+    call = prepare(scores, [0] * len(scores), graph, False, 0)
+    return make_trellis(call.scores, call.lengths, call.graphs).matrix is not None
+
+
+@pytest.mark.parametrize("learnable", [False, pytest.param(True, marks=pytest.mark.slow_if_interpreted)])
+def test_a_dense_graph(device, regime, learnable):
+    graph, scores = dense_fsa(20, 7, learnable), torch.randn(2, 3, 7) * 3
+    assert _is_multiplied(graph, scores.to(device)) == (regime == "sharing" and kernels.backend(device) == "gpu")
+    check_against_float64(scores, [3, 2], graph, device, max_memory=0 if learnable else 2**30)
+
+
+@pytest.mark.parametrize(("batch", "states", "spread"), [(4, 200, 1), (17, 513, 5), (33, 300, 40)])
+def test_large_dense_graphs_keep_their_digits_and_bits(native, batch, states, spread):
+    graph, lengths = dense_fsa(states, 50), [30, *torch.randint(0, 12, (batch - 1,)).tolist()]
+    check_against_float64(scores := (torch.randn(batch, 30, 50) * spread).log_softmax(-1), lengths, graph, native)
+    assert torch.equal(*(occupancy(scores.to(native), lengths, graph, max_memory=size) for size in (0, 2**30)))
+
+
+@pytest.mark.slow_if_interpreted
+@pytest.mark.parametrize("weight", [0.0, -200.0, 200.0])
+def test_a_dense_graph_loses_no_path_to_a_shared_scale(device, regime, weight):
+    """Two cliques follow state 0. The first outweighs the second by e^150 a frame, but only the second is final."""
+    pairs = [(a, b) for a in range(13) for b in range(1, 13) if a == 0 or (a > 6) == (b > 6)]
+    sources, destinations = torch.tensor(pairs).T
+    weights, finals = torch.randn(len(pairs)) + weight * (destinations > 6), dict.fromkeys(range(7, 13), 0.0)
+    graph = Fsa.from_arcs(sources, destinations, destinations, weights, finals)
+    scores = torch.randn(2, 3, 13) + 150 * (torch.arange(13) < 7)
+    scores[1, 1, 3] = math.nan
+    found, clean = occupancy(scores.to(device), [3, 3], graph), scores.nan_to_num()
+    torch.testing.assert_close(found, occupancy(clean.to(device), [3, 3], graph))
+    check_against_float64(clean, [3, 2], graph, device)
 
 
 def test_no_path_nan_and_infinities_stay_with_their_utterance(device, regime):

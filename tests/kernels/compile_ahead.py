@@ -64,7 +64,10 @@ def loss_calls():
 def line_calls():
     kernels, scores = pathsum.kernels.load("lines", torch.device("cuda")), torch.zeros(2000, 4)
     lanes = torch.zeros(4, kernels.TILE_LANES, dtype=torch.int32)
-    layout.best_states(kernels, layout.Trellis(scores, scores.double(), lanes), 1)
+    borders = scores.new_empty(2, 1, 2, kernels.TILE_LANES).double(), scores.new_empty(2, 2000, 2).double()
+    call = layout.Trellis(scores, scores.double(), lanes), layout.Block(0, 2000, 0, 1, 1, 1, *borders)
+    kernels.sweep(*call)
+    kernels.backtrace(*call, lanes[0], lanes[0])
 
 
 def joiner_calls():
@@ -89,6 +92,8 @@ def search_calls():
     for dtype, columns, largest in [(torch.float32, 20, True), (torch.int8, 1000, False), (torch.bfloat16, 9001, True)]:
         pathsum.topk(torch.zeros(2, columns, dtype=dtype), 8, largest=largest)
     pathsum.topk(torch.empty(4096, 9000), 8)
+    for dtype in torch.float32, torch.int8, torch.float64:
+        pathsum.topk(torch.zeros(2, 20_000, dtype=dtype), 2000)
     pathsum.topk(torch.zeros(20, 16).T, 8)
     for dtype, bias in [(torch.float16, None), (torch.float64, torch.zeros(5000))]:
         pathsum.beam_step(torch.zeros(2, 4, 5000, dtype=dtype), torch.zeros(2, 4), 8, bias=bias)
@@ -138,10 +143,14 @@ def prefix_search_calls():
 
 
 def fsa_calls():
-    small, large = (pathsum.fsa.Fsa.from_arcs(*torch.zeros(4, arcs), {0: 0.0}) for arcs in (1, 50_000))
+    small, large = (pathsum.fsa.Fsa.from_arcs(*torch.zeros(4, arcs), torch.zeros(9)) for arcs in (1, 50_000))
+    dense = pathsum.fsa.Fsa.from_arcs(
+        *torch.cartesian_prod(*[torch.arange(150)] * 2).T, *torch.zeros(2, 150**2), {0: 0}
+    )
     learnable = large.with_weights(large.weights.clone().requires_grad_())
     for dtype, batch, graphs in [
         (torch.float32, 8, large),
+        (torch.float16, 8, dense),
         (torch.bfloat16, 1, pathsum.fsa.ctc_graphs([[1]])),
         (torch.float64, 1, learnable),
         (torch.float64, 1, pathsum.fsa.wildcard_graphs([[1]], wildcard=2)),

@@ -75,17 +75,39 @@ def test_selecting_while_other_rows_are_read(device, monkeypatch, count, k, larg
     check(awkward_rows(count, torch.float32)[:6].to(device), k, largest=largest)
 
 
-@pytest.mark.parametrize("largest", [True, False])
-@pytest.mark.parametrize(("count", "k"), [(300, 70), (4201, 30), (4201, 5)])
-def test_selecting_by_sorting(device, monkeypatch, count, k, largest):
+@pytest.fixture
+def _by_radix(device, interpreted, monkeypatch):
     if kernels.backend(device) == "cpu":
-        pytest.skip("only the GPU sorts")
-    monkeypatch.setattr(kernels.load("topk", device), "prefers_sort", lambda *_: True)
-    rows = awkward_rows(count, torch.float32).to(device)
-    extremes = torch.tensor([[-(2**31)], [2**31 - 1]], dtype=torch.int32, device=device).repeat(1, count)
-    extremes[:, -1] = 3
-    for x in (*rows.split(6), extremes):
-        check(x, k, largest=largest)
+        pytest.skip("only the GPU selects by radix")
+    backend = kernels.load("topk", device)
+    monkeypatch.setattr(backend, "prefers_radix", lambda *_: True)
+    if interpreted:
+        monkeypatch.setattr(backend.gpu_radix, "BLOCK", 128)
+
+
+@pytest.mark.usefixtures("_by_radix")
+@pytest.mark.parametrize("largest", [True, False])
+def test_selecting_floats_by_radix(device, interpreted, dtype, largest):
+    for count, k in [(300, 170)] if interpreted else [(300, 300), (4201, 70), (70_001, 5000)]:
+        for rows in awkward_rows(count, dtype)[slice(5, 8) if interpreted else slice(None)].split(7):
+            check(rows.to(device), k, largest=largest)
+
+
+@pytest.mark.usefixtures("_by_radix")
+@pytest.mark.parametrize("dtype", module.INT_DTYPES, ids=str)
+def test_selecting_integers_by_radix(device, dtype):
+    low, high = torch.iinfo(dtype).min, torch.iinfo(dtype).max
+    extremes = torch.tensor([low, high, 3], dtype=dtype)[torch.randint(3, (260,))]
+    for largest in (True, False):
+        check(torch.stack([torch.randint(low, high, (260,), dtype=dtype), extremes]).to(device), 200, largest=largest)
+
+
+@pytest.mark.parametrize("largest", [True, False])
+@pytest.mark.parametrize(("count", "k"), [(1000, 9), (9001, 3), (20_000, 300)])
+def test_contiguous_columns(native, dtype, count, k, largest):
+    columns = awkward_rows(count, dtype).repeat(3, 1).T.contiguous().to(native)
+    for x in columns, columns[::2, 1:], columns[:, :1]:
+        check(x, k, 0, largest)
 
 
 def test_a_group_that_is_used_up_loses_to_the_lowest_integer(device):

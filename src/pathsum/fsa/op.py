@@ -36,10 +36,8 @@ def _replay(
     if storage.keeps_all:
         yield kept, 0, storage.frames
         return
-    ring, totals = (
-        kept.new_empty((storage.segment + 1, *storage.row)),
-        kept.new_empty(len(trellis.lengths), dtype=torch.float64),
-    )
+    ring = kept.new_empty((storage.segment + 1, *storage.row))
+    totals = kept.new_empty(len(trellis.lengths), dtype=torch.float64)
     for i, (begin, end) in enumerate(storage.segments()):
         if end < storage.frames:
             ring[end % len(ring)] = kept[i + 1]
@@ -63,10 +61,8 @@ def total(
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """The float64 totals, and the rows of beta that the gradient needs."""
     graphs = Graphs(table, target_lengths, weights, sizes, penalties, is_lasting)
-    trellis, recursion = (
-        make_trellis(scores, lengths, graphs, sets_alarm),
-        kernels.load("fsa", scores.device).sum_backward,
-    )
+    trellis = make_trellis(scores, lengths, graphs, sets_alarm)
+    recursion = kernels.load("fsa", scores.device).sum_backward
     totals, kept, storage = _allocate(scores, trellis.tables.num_states, trellis.tiling.lanes, max_memory, needs_grad)
     if needs_grad:
         _fill(recursion, trellis, storage, kept, totals)
@@ -89,20 +85,15 @@ def gradient(
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """The gradient of the scores and, if it is wanted, that of the weights."""
     graphs = Graphs(table, target_lengths, weights, sizes, penalties, is_lasting)
-    trellis, backend, kept = (
-        make_trellis(scores, lengths, graphs),
-        kernels.load("fsa", scores.device),
-        kept.contiguous(),
-    )
-    tables, result = trellis.tables, gradient_like(scores)
+    trellis, backend = make_trellis(scores, lengths, graphs, by_arcs=of_weights), kernels.load("fsa", scores.device)
+    tables, result, kept = trellis.tables, gradient_like(scores), kept.contiguous()
     storage = Storage.within(max_memory, scores, tables.num_states, trellis.tiling.lanes, kept.dtype)
     shape = storage.row[0], tables.entries.shape[3] + tables.num_states
     sums = totals.new_zeros(shape) if of_weights else totals.new_empty((shape[0], 0))
-    alphas, posteriors = (
-        kept.new_empty((2, *storage.row)),
-        Posteriors(kept, totals.contiguous(), grad_output.contiguous(), sums),
-    )
-    for betas, begin, end in _replay(backend.sum_backward, trellis, storage, kept):
+    alphas = kept.new_empty((2, *storage.row))
+    posteriors = Posteriors(kept, totals.contiguous(), grad_output.contiguous(), sums)
+    as_before = make_trellis(scores, lengths, graphs) if of_weights and not storage.keeps_all else trellis
+    for betas, begin, end in _replay(backend.sum_backward, as_before, storage, kept):
         backend.sum_forward(trellis, alphas, betas, posteriors, result, begin, end)
     if not of_weights:
         return result, kept.new_empty(0)
@@ -156,7 +147,8 @@ def viterbi(
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """The float64 scores, and 3×B×T states, labels and arcs."""
     graphs = Graphs(table, target_lengths, weights, sizes, penalties, is_lasting)
-    trellis, backend = make_trellis(scores, lengths, graphs, sets_alarm), kernels.load("fsa", scores.device)
+    backend = kernels.load("fsa", scores.device)
+    trellis = make_trellis(scores, lengths, graphs, sets_alarm, by_arcs=True)
     storage = Storage.within(max_memory, scores, trellis.tables.num_states, trellis.tiling.lanes, torch.float64)
     totals, path = _allocate_path(scores)
     kept = totals.new_empty((storage.kept_rows, *storage.row))

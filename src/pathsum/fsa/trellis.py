@@ -2,7 +2,7 @@
 
 import math
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,9 +11,10 @@ from torch import Tensor
 
 from pathsum import kernels
 from pathsum._core.alarm import Alarm
+from pathsum._core.indexing import Array
 from pathsum.kernels.common.layout import working_dtype
 from pathsum.kernels.fsa import tiles
-from pathsum.kernels.fsa.layout import Chain, Tables, Tiling, Trellis
+from pathsum.kernels.fsa.layout import MAX_MATRIX_WEIGHT, Chain, Matrix, Tables, Tiling, Trellis
 
 _plans: "weakref.WeakKeyDictionary[Any, dict[Any, Any]]" = weakref.WeakKeyDictionary()
 """By the storage of a table of arcs, which outlives the tensors that autograd and compilers make of it."""
@@ -61,18 +62,33 @@ class Plan(NamedTuple):
     num_columns: int
 
 
+def _kept(graphs: Graphs) -> dict[Any, Any]:
+    return _plans.setdefault(graphs.table.untyped_storage(), {}) if graphs.is_lasting else {}
+
+
+@torch.inference_mode(False)
+def _to_device(arrays: Iterable[Array], device: torch.device) -> list[Tensor]:
+    return [torch.from_numpy(each).to(device, non_blocking=True) for each in arrays]
+
+
 def plan_of(graphs: Graphs, tiling: Tiling, device: torch.device) -> Plan:
-    plans = _plans.setdefault(graphs.table.untyped_storage(), {}) if graphs.is_lasting else {}
-    if (tiling, device) not in plans:
+    if (tiling, device) not in (plans := _kept(graphs)):
         arcs, (states, counts) = graphs.table.numpy(), np.reshape(graphs.sizes, (-1, 2)).T
-        with torch.inference_mode(False):
-            parts = [
-                torch.from_numpy(part).to(device, non_blocking=True)
-                for part in tiles.plan(arcs, states, counts, tiling)
-            ]
+        parts = _to_device(tiles.plan(arcs, states, counts, tiling), device)
         plans[tiling, device] = Plan._make([*parts, int(arcs[2].max(initial=-1)) + 1])
     found: Plan = plans[tiling, device]
     return found
+
+
+def _matrix_of(graphs: Graphs, device: torch.device) -> Matrix | None:
+    """For one listed graph."""
+    if device not in (plans := _kept(graphs)):
+        plans[device] = _to_device(tiles.matrix_plan(graphs.table.numpy(), graphs.num_states()) or (), device)
+    if not plans[device] or graphs.weights is None:
+        return None
+    (labels, index), weights = plans[device], graphs.weights.detach()
+    layers = weights.masked_fill(weights > MAX_MATRIX_WEIGHT, math.inf).exp_().index_select(0, index.view(-1))
+    return Matrix(layers.view(index.shape).sum(0), labels)
 
 
 def _raise_for_label(graphs: Graphs, vocabulary: int) -> None:
@@ -95,14 +111,21 @@ def _by_teams(scores: Tensor, lanes: int) -> Tensor:
     return packed.view(len(packed), frames, vocabulary * lanes)
 
 
-def make_trellis(scores: Tensor, lengths: Tensor, graphs: Graphs, sets_alarm: bool = False) -> Trellis:
-    """With `sets_alarm`, the thread's `Alarm` tells whether targets and lengths were bad."""
+def make_trellis(
+    scores: Tensor, lengths: Tensor, graphs: Graphs, sets_alarm: bool = False, by_arcs: bool = False
+) -> Trellis:
+    """With `sets_alarm`, the thread's `Alarm` tells whether targets and lengths were bad.
+
+    `by_arcs` is for a pass that must see each arc's term, which a `Matrix` hides.
+    """
     backend, lengths = kernels.load("fsa", device := scores.device), lengths.contiguous()
-    tiling = backend.tiling(graphs.team_size(scores), scores.shape[0], graphs.num_arcs(), device)
+    lanes, chain = graphs.team_size(scores), None
+    matrix = _matrix_of(graphs, device) if backend.takes_matrix(lanes, working_dtype(scores)) and not by_arcs else None
+    tiling = backend.tiling(lanes, scores.shape[0], graphs.num_arcs(), device, matrix is not None)
     if graphs.target_lengths is not None:
-        alarm = Alarm.of(device) if sets_alarm else None
+        alarm, chain = Alarm.of(device) if sets_alarm else None, graphs.chain()
         targets = graphs.table.contiguous(), graphs.target_lengths.contiguous()
-        tables = backend.chain_tables(scores, lengths, *targets, graphs.chain(), tiling, alarm and alarm.word)
+        tables = backend.chain_tables(scores, lengths, *targets, chain, tiling, alarm and alarm.word)
         if alarm:
             alarm.mark()
     else:
@@ -112,9 +135,8 @@ def make_trellis(scores: Tensor, lengths: Tensor, graphs: Graphs, sets_alarm: bo
             _raise_for_label(graphs, scores.shape[2])
         weights = graphs.weights.detach().index_select(0, plan.weight_index.view(-1)).view(plan.weight_index.shape)
         tables = Tables(plan.tiles, plan.entries, weights)
-    return Trellis(
-        backend.readable(scores) if tiling.lanes == 1 else _by_teams(scores, tiling.lanes), lengths, tables, tiling
-    )
+    scores = backend.readable(scores) if lanes == 1 else _by_teams(scores, lanes)
+    return Trellis(scores, lengths, tables, tiling, matrix, chain)
 
 
 class Storage(NamedTuple):

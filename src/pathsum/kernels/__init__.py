@@ -37,3 +37,7 @@ def _imported(module: str) -> ModuleType:
             "pathsum's GPU kernels need Triton, which this torch did not bring: "
             "install triton, or move the scores to the CPU"
         ) from None
+
+
+def with_contiguous_rows(x: torch.Tensor) -> torch.Tensor:
+    return x if x.stride(-1) == 1 else load("packing", x.device).packed(x)

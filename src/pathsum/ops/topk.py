@@ -18,16 +18,6 @@ class TopK(NamedTuple):
     indices: Tensor
 
 
-def sort_by_keys(keys: Tensor, *results: Tensor) -> list[Tensor]:
-    """Sort results that a kernel left by position."""
-    order = keys.sort(descending=True, stable=True).indices
-    return [result.gather(1, order) for result in results]
-
-
-def with_contiguous_rows(x: Tensor) -> Tensor:
-    return x if x.stride(-1) == 1 else kernels.load("packing", x.device).packed(x)
-
-
 def _allocate(rows: Tensor, k: int, *_: bool) -> tuple[Tensor, Tensor]:
     shape = rows.shape[0], k
     return rows.new_empty(shape), rows.new_empty(shape, dtype=torch.int64)
@@ -37,9 +27,9 @@ def _allocate(rows: Tensor, k: int, *_: bool) -> tuple[Tensor, Tensor]:
 def _select(rows: Tensor, k: int, largest: bool, ordered: bool) -> tuple[Tensor, Tensor]:
     values, indices = _allocate(rows, k)
     if indices.numel():
-        keys = kernels.load("topk", rows.device).topk(with_contiguous_rows(rows), values, indices, largest)
-        if keys is not None and ordered:
-            values, indices = sort_by_keys(keys, values, indices)
+        backend = kernels.load("topk", rows.device)
+        if (keys := backend.topk(rows, values, indices, largest)) is not None and ordered:
+            values, indices = backend.in_order(keys, values, indices)
     return values, indices
 
 

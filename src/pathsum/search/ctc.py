@@ -13,9 +13,9 @@ from torch import Tensor
 
 from pathsum import kernels
 from pathsum._core import checks, dispatch
+from pathsum.kernels import with_contiguous_rows
 from pathsum.kernels.fusion.layout import PHRASES
 from pathsum.kernels.prefix import layout
-from pathsum.ops.topk import with_contiguous_rows
 from pathsum.search import fusion
 from pathsum.search.ctc_paths import EMPTY, Path, Rows
 from pathsum.search.hypotheses import TimedHypothesis

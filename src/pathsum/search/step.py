@@ -8,9 +8,9 @@ from torch import Tensor
 from pathsum import kernels
 from pathsum._core import checks, dispatch
 from pathsum._core.dispatch import operator
+from pathsum.kernels import with_contiguous_rows
 from pathsum.kernels.common.layout import working_dtype
-from pathsum.kernels.topk.layout import Successors
-from pathsum.ops.topk import sort_by_keys, with_contiguous_rows
+from pathsum.kernels.topk.layout import Successors, sort_by_keys
 
 MAX_CANDIDATES = 2**29
 

@@ -324,7 +324,11 @@ def team_size(batch: int, graphs: int, arcs: int, vocabulary: int) -> int:
     return WIDTH if graphs == 1 and batch >= MIN_SHARING and arcs >= vocabulary else 1
 
 
-def tiling(lanes: int, batch: int, arcs: int, device: torch.device) -> Tiling:
+def takes_matrix(lanes: int, dtype: torch.dtype) -> bool:
+    return False
+
+
+def tiling(lanes: int, batch: int, arcs: int, device: torch.device, is_dense: bool) -> Tiling:
     return Tiling(WIDTH, 1, (1,)) if lanes > 1 else Tiling(1, WIDTH, (1, WIDTH))
 
 
@@ -362,7 +366,7 @@ def chain_tables(
 
 
 def _arguments(trellis: Trellis) -> tuple[Any, ...]:
-    scores, lengths, tables, tiling = trellis
+    scores, lengths, tables, tiling, _, _ = trellis
     sizes = *scores.stride()[:2], scores.shape[1], tiling.lanes
     return flat(scores), sizes, int64_array(lengths), tuple(map(array, tables))
 

@@ -1,101 +1,27 @@
 """Graphs on the GPU: the kernels before and after the recursions, and launch shapes."""
 
-import functools
 from typing import Any, NamedTuple
 
 import torch
-import triton
 import triton.language as tl
 from torch import Tensor
 
-from pathsum.kernels.common.gpu.launch import Kernel, ceil_div, power_of_two
-from pathsum.kernels.common.gpu.rows import INF, real
+from pathsum.kernels.common.gpu.launch import Kernel, ceil_div, power_of_two, processors
+from pathsum.kernels.common.gpu.rows import INF
+from pathsum.kernels.common.gpu.turns import COUNTER
 from pathsum.kernels.common.layout import working_dtype
 from pathsum.kernels.fsa import layout
+from pathsum.kernels.fsa.gpu_chain import chain_backward_kernel, chain_forward_kernel, chain_kernel
 from pathsum.kernels.fsa.gpu_recursion import (
-    COUNTER,
-    ENTERING,
-    FIRST_ENTRY,
-    GROUP,
-    HEADER,
-    NEXT,
-    RADIX,
-    STEPS,
-    VECTOR,
+    BY_PRODUCTS,
+    MAXIMUM,
+    PLAIN,
+    WITH_WEIGHTS,
     backward_kernel,
-    count_place,
     forward_kernel,
-    frames_of,
-    scale_of,
 )
+from pathsum.kernels.fsa.gpu_sums import RADIX, VECTOR, count_place, frames_of, scale_of
 from pathsum.kernels.fsa.layout import Chain, Posteriors, Tables, Tiling, Trellis
-
-
-@triton.jit
-def _is_bad(
-    row: tl.tensor, labels: tl.tensor, width: tl.tensor, vocabulary: tl.tensor, blank: tl.tensor, wildcard: tl.tensor
-) -> tl.tensor:
-    bad = (labels < 0) | (labels > width)
-    for first in range(0, tl.where(bad, 0, labels).to(tl.int32), 256):
-        u = first + tl.arange(0, 256)
-        token = tl.load(row + u, u < labels, 0)
-        wrong = (u < labels) & ((token < 0) | (token >= vocabulary) | (token == blank) | (token == wildcard))
-        bad |= tl.max(wrong.to(tl.int32)) > 0
-    return bad
-
-
-@triton.jit
-def _token_of(
-    row: tl.tensor, state: tl.tensor, exists: tl.tensor, blank: tl.tensor, wildcard: tl.tensor, PERIOD: tl.constexpr
-) -> tl.tensor:
-    is_label = state % PERIOD == PERIOD // 2
-    label = tl.load(row + state // PERIOD, exists & is_label, 0).to(tl.int32)
-    return tl.where(is_label, label, tl.where(state % PERIOD == 0, blank, wildcard))
-
-
-@Kernel
-def chain_kernel(
-    targets: tl.tensor, target_lengths: tl.tensor, lengths: tl.tensor, tiles: tl.tensor, entries: tl.tensor,
-    weights: tl.tensor, max_labels: tl.int32, max_frames: tl.int32, vocabulary: tl.int32, tile_count: tl.int32,
-    parts: tl.int32, blank: tl.int32, wildcard: tl.int32, compact: tl.int32, missing_weight: tl.float64,
-    wrong_weight: tl.float64, alarm: tl.int64, PERIOD: tl.constexpr, SLOTS: tl.constexpr,
-) -> None:  # fmt: skip
-    """A program checks one target, and writes one tile of its graph on both sides. `alarm` is an address, or 0."""
-    REAL: tl.constexpr = weights.dtype.element_ty
-    HALF: tl.constexpr = PERIOD // 2
-    b, tile, slot = (tl.program_id(0) // tile_count).to(tl.int64), tl.program_id(0) % tile_count, tl.arange(0, SLOTS)
-    row, labels, frames = targets + b * max_labels, tl.load(target_lengths + b), tl.load(lengths + b)
-    bad = _is_bad(row, labels, max_labels, vocabulary, blank, wildcard)
-    rings = (bad | (frames < 0) | (frames > max_frames)) & (alarm != 0)
-    tl.store(alarm.to(tl.int64).to(tl.pointer_type(tl.int32)), 1, rings)
-    labels, poison = tl.where(bad, 0, labels).to(tl.int32), tl.where(bad, float("nan"), 0.0).to(REAL)
-    state, count, states = tile * SLOTS + slot, PERIOD * labels + HALF, PERIOD * max_labels + HALF
-    width, first_entry = tile_count.to(tl.int64) * SLOTS * (PERIOD + 1), tile * SLOTS * (PERIOD + 1)
-    weights += b * (2 * width + states)
-    tl.store(weights + 2 * width + state, tl.where((state + HALF) // PERIOD == labels, poison, -INF), state < states)
-    for side in tl.static_range(2):
-        header = tiles + ((2 * b + side) * tile_count + tile) * (HEADER + SLOTS)
-        tl.store(header + FIRST_ENTRY, first_entry)
-        tl.store(header + STEPS, PERIOD + 1)
-        tl.store(header + NEXT, tl.where((tile + parts) * SLOTS < count, tile + parts, 0))
-        tl.store(header + GROUP, 1)
-        tl.store(header + HEADER + slot, tl.where(state < count, state, -1))
-        first = state // PERIOD * PERIOD - HALF if side == ENTERING else (state + HALF) // PERIOD * PERIOD
-        for step in range(PERIOD + 1):
-            neighbour = tl.where(step == 0, state, first + step - 1)
-            source, destination = (neighbour, state) if side == ENTERING else (state, neighbour)
-            exists = (source >= 0) & (source < count) & (destination < count)
-            label = _token_of(row, destination, exists, blank, wildcard, PERIOD)
-            differs = _token_of(row, source, exists, blank, wildcard, PERIOD) != label
-            exists &= (step == 0) | differs | ((compact != 0) & (label != blank))
-            penalty = tl.where(destination % PERIOD == 1, real(missing_weight, REAL), real(wrong_weight, REAL))
-            weight = tl.where((step > 0) & (label == wildcard), penalty, poison)
-            entry = first_entry + step * SLOTS + slot
-            fields = entries + (2 * b + side) * 3 * width + entry
-            tl.store(fields, tl.where(exists, neighbour, 0))
-            tl.store(fields + width, tl.where(exists, label, 0))
-            tl.store(fields + 2 * width, state * (PERIOD + 1) + step)
-            tl.store(weights + side * width + entry, tl.where(exists, weight, -INF))
 
 
 @Kernel
@@ -154,15 +80,12 @@ class Shape(NamedTuple):
 
 ALONE = Shape(1, 512, 4, 2)
 SHARING = Shape(16, 128, 2, 1)
+DENSE = Shape(16, 128, 2, 1)
+"""A tile of 16 states and 16 lanes is the least that tensor cores multiply."""
 MAX_ARCS_ALONE = 16_384
 """A larger graph is split among programs."""
 MIN_SHARING = 4
 """Fewer utterances than this walk a shared graph one by one."""
-
-
-@functools.cache
-def _processors(device: torch.device) -> int:
-    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 2
 
 
 def team_size(batch: int, graphs: int, arcs: int, vocabulary: int) -> int:
@@ -171,13 +94,23 @@ def team_size(batch: int, graphs: int, arcs: int, vocabulary: int) -> int:
     return SHARING.lanes if shares else 1
 
 
-def tiling(lanes: int, batch: int, arcs: int, device: torch.device) -> Tiling:
-    shape, slots, parts = SHARING if lanes > 1 else ALONE, power_of_two(ceil_div(arcs, 3), 128, ALONE.slots), 1
+def takes_matrix(lanes: int, dtype: torch.dtype) -> bool:
+    return lanes == DENSE.lanes and dtype == torch.float32
+
+
+def _shape(lanes: int, is_dense: bool) -> Shape:
+    return DENSE if is_dense else SHARING if lanes > 1 else ALONE
+
+
+def tiling(lanes: int, batch: int, arcs: int, device: torch.device, is_dense: bool) -> Tiling:
+    """In a dense graph, the states with groups are summed by products."""
+    shape, slots, parts = _shape(lanes, is_dense), power_of_two(ceil_div(arcs, 3), 128, ALONE.slots), 1
     if arcs > MAX_ARCS_ALONE:
         # The teams' parts fill the GPU. Rounding keeps changing batches to a few layouts of a graph.
-        share = _processors(device) * shape.resident // power_of_two(ceil_div(batch, lanes), 1, 64)
+        share = processors(device) * shape.resident // power_of_two(ceil_div(batch, lanes), 1, 64)
         slots, parts = shape.slots, max(min(share, ceil_div(arcs, 8 * shape.slots)), 2)
-    return Tiling(lanes, slots, (*(size for size in (1, RADIX.value, RADIX.value**2) if size < slots), slots), parts)
+    groups = *(size for size in (1, RADIX.value, RADIX.value**2) if size < slots), slots
+    return Tiling(lanes, slots, groups[:2] if is_dense else groups, parts)
 
 
 def readable(scores: Tensor) -> Tensor:
@@ -206,35 +139,48 @@ def chain_tables(
 
 
 def _launch(
-    kernel: Kernel, trellis: Trellis, tensors: tuple[Tensor, ...], sizes: tuple[int, ...], option: bool
+    kernel: Kernel, trellis: Trellis, tensors: tuple[Tensor, ...], sizes: tuple[int, ...], mode: tl.constexpr
 ) -> None:
-    scores, lengths, (tiles, entries, weights), (lanes, slots, _, parts) = trellis
-    shape, (teams, max_frames, _), programs, counters = (
-        SHARING if lanes > 1 else ALONE,
-        scores.shape,
-        len(scores),
-        tiles,
-    )
+    scores, lengths, (tiles, entries, weights), (lanes, slots, _, parts), matrix, _ = trellis
+    shape, (teams, max_frames, _) = _shape(lanes, matrix is not None), scores.shape
+    programs, counters = teams, tiles
     if parts > 1:
-        programs = min(_processors(scores.device) * shape.resident, 2 * teams * parts)
+        programs = min(processors(scores.device) * shape.resident, 2 * teams * parts)
         counters = tiles.new_zeros((teams + 1) * COUNTER.value)
     (graphs, _, tile_count, _), width = tiles.shape, entries.shape[3]
     arguments: tuple[Any, ...] = (
-        scores, lengths, tiles, entries, weights, counters, *tensors, *scores.stride()[:2], lengths.shape[0],
-        max_frames, graphs, weights.shape[1] - 2 * width, tile_count, width, parts, *sizes,
+        scores, lengths, tiles, entries, weights, *(matrix or (weights, entries)), counters, *tensors,
+        *scores.stride()[:2], lengths.shape[0], max_frames, graphs, trellis.tables.num_states, tile_count, width,
+        parts, *sizes,
     )  # fmt: skip
     warps = slots * max(lanes // VECTOR.value, 1) // 32
-    kernel(programs, warps, *arguments, lanes, slots, shape.unroll, parts > 1, option)
+    kernel(programs, warps, *arguments, lanes, slots, shape.unroll, parts > 1, (BY_PRODUCTS if matrix else mode).value)
+
+
+def _is_short_chain(trellis: Trellis) -> bool:
+    return trellis.chain is not None and trellis.tables.tiles.shape[2] == 1
+
+
+def _launch_chain(kernel: Kernel, trellis: Trellis, tensors: tuple[Tensor, ...], sizes: tuple[int, ...]) -> None:
+    scores, lengths, tables, tiling, _, chain = trellis
+    assert chain is not None
+    kernel(
+        len(scores), max(tiling.slots // 32, 1), scores, lengths, tables.entries, tables.weights, *tensors,
+        *scores.stride()[:2], scores.shape[1], tables.num_states, *sizes, chain.period, tiling.slots,
+    )  # fmt: skip
 
 
 def sum_backward(trellis: Trellis, betas: Tensor, totals: Tensor, first: int, last: int) -> None:
     """Fill beta's rows from `last` down to `first`. Row 0 gives the totals."""
-    _launch(backward_kernel, trellis, (betas, totals), (first, last, betas.shape[0]), False)
+    if _is_short_chain(trellis):
+        _launch_chain(chain_backward_kernel, trellis, (betas, totals), (first, last, betas.shape[0]))
+    else:
+        _launch(backward_kernel, trellis, (betas, totals), (first, last, betas.shape[0]), PLAIN)
 
 
 def max_backward(trellis: Trellis, rows: Tensor, totals: Tensor, first: int, last: int) -> None:
     """The same for the best path, in float64 rows."""
-    _launch(backward_kernel, trellis, (rows, totals), (first, last, rows.shape[0]), True)
+    _launch(backward_kernel, trellis, (rows, totals), (first, last, rows.shape[0]), MAXIMUM)
 
 
 def trace(trellis: Trellis, rows: Tensor, totals: Tensor, path: Tensor, begin: int, end: int) -> None:
@@ -253,7 +199,11 @@ def sum_forward(
     (batch, max_frames, vocabulary), lanes, teams = gradient.shape, trellis.tiling.lanes, trellis.scores.shape[0]
     counts = gradient.new_zeros((teams, end - begin, vocabulary * lanes), dtype=torch.int64)
     sizes = begin, end, betas.shape[0], vocabulary
-    _launch(forward_kernel, trellis, (alphas, betas, *posteriors, counts), sizes, posteriors.weight_grads.numel() > 0)
+    if _is_short_chain(trellis):
+        _launch_chain(chain_forward_kernel, trellis, (alphas, betas, posteriors.origin, counts), sizes)
+    else:
+        mode = WITH_WEIGHTS if posteriors.weight_grads.numel() else PLAIN
+        _launch(forward_kernel, trellis, (alphas, betas, *posteriors, counts), sizes, mode)
     block = power_of_two(vocabulary, 64, 1024) if lanes == 1 else 64
     gradient_kernel(
         teams * (end - begin), 1 if block * lanes <= 256 else 4, counts, trellis.lengths, posteriors.totals,

@@ -23,6 +23,8 @@ NEIGHBOUR, LABEL, ARC = range(3)
 """An entry's fields: the state at its other end, its column of the scores, and its number."""
 MAX_EXPONENT = 2.0**100
 """A score of NaN or +inf gets this exponent, so that it prevails in every sum."""
+MATRIX_PITCH, MAX_MATRIX_WEIGHT = 512, 16.0
+"""A larger weight stands in a matrix as +inf, and its states are summed over their entries."""
 
 
 class Tiling(NamedTuple):
@@ -51,14 +53,13 @@ class Tables(NamedTuple):
         return self.weights.shape[1] - 2 * self.entries.shape[3]
 
 
-class Trellis(NamedTuple):
-    """A batch's frames and graphs."""
+class Matrix(NamedTuple):
+    """A dense graph once more, where all arcs into a state have one label."""
 
-    scores: Tensor
-    """teams×T×(V·lanes), with a contiguous last axis."""
-    lengths: Tensor
-    tables: Tables
-    tiling: Tiling
+    weights: Tensor
+    """2×S×(S, up to a multiple of MATRIX_PITCH): the probability from each state to each, and its transpose."""
+    labels: Tensor
+    """S, int32."""
 
 
 class Chain(NamedTuple):
@@ -84,6 +85,18 @@ class Chain(NamedTuple):
 
     def num_states(self, labels: int) -> int:
         return self.period * labels + self.period // 2
+
+
+class Trellis(NamedTuple):
+    """A batch's frames and graphs."""
+
+    scores: Tensor
+    """teams×T×(V·lanes), with a contiguous last axis."""
+    lengths: Tensor
+    tables: Tables
+    tiling: Tiling
+    matrix: Matrix | None
+    chain: Chain | None
 
 
 class Posteriors(NamedTuple):

@@ -13,6 +13,8 @@ from pathsum.kernels.fsa.layout import (
     GROUP,
     HEADER,
     LABEL,
+    LEAVING,
+    MATRIX_PITCH,
     NEIGHBOUR,
     NEXT,
     STEPS,
@@ -22,6 +24,8 @@ from pathsum.kernels.fsa.layout import (
 
 MIN_DEPTH = 4
 """A state with no more arcs than this always has one slot."""
+MAX_CELLS_AN_ARC = 8
+"""A graph whose matrices are sparser than this is quicker without them."""
 
 
 class Plan(NamedTuple):
@@ -119,6 +123,26 @@ def plan(arcs: Array, state_counts: Array, arc_counts: Array, tiling: Tiling) ->
         graph_of_state * (width + states) + width + own_state,
     )
     return Plan(tiles, entries, weight_index, np.concatenate(places))
+
+
+def matrix_plan(arcs: Array, states: int) -> tuple[Array, Array] | None:
+    """If one graph suits a `Matrix`: its labels, and layers of its cells' places in the list of weights.
+
+    Parallel arcs lie in different layers, whose probabilities add up.
+    """
+    (sources, destinations, labels), count = arcs, arcs.shape[1]
+    if states**2 > MAX_CELLS_AN_ARC * count:
+        return None
+    state_labels, cells = np.zeros(states, np.int32), sources * np.int64(states) + destinations
+    state_labels[destinations] = labels
+    sizes, order = np.bincount(cells), np.argsort(cells, kind="stable")
+    if (state_labels[destinations] != labels).any() or sizes.max() * states**2 > MAX_CELLS_AN_ARC * count:
+        return None
+    layer = np.arange(count) - starts(sizes)[cells[order]]
+    index = np.full((sizes.max(), 2, states, -(-states // MATRIX_PITCH) * MATRIX_PITCH), count + states, np.int32)
+    index[layer, LEAVING, sources[order], destinations[order]] = order
+    index[layer, ENTERING, destinations[order], sources[order]] = order
+    return state_labels, index
 
 
 def chain_arcs(targets: Array, lengths: Array, chain: Chain, states: int, side: int) -> tuple[Array, Array, Array]:

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from pathsum.kernels.common.gpu.launch import Kernel
+from pathsum.kernels.common.gpu.launch import Kernel, ceil_div
 from pathsum.kernels.common.gpu.rows import INF
 from pathsum.kernels.lines import layout
 from pathsum.kernels.lines.layout import Block, Trellis
@@ -13,6 +13,8 @@ from pathsum.kernels.lines.layout import Block, Trellis
 TILE_FRAMES = 256
 TILE_LANES = 128
 WARPS = 1
+WINDOW = 32
+"""So many tiles each way behind the cursor are replayed at once. The path needs only a few of them."""
 BORDER_BYTES = 2 << 30
 
 TOKEN = tl.constexpr(layout.TOKEN)
@@ -41,12 +43,12 @@ def _load_frame(
 @triton.jit
 def _run_tile(
     scores: tl.tensor, fillers: tl.tensor, lanes: tl.tensor, entering: tl.tensor, edge: tl.tensor, out: tl.tensor,
-    frames: tl.tensor, vocabulary: tl.tensor, pitch: tl.tensor, start: tl.tensor, end: tl.tensor,
+    frames: tl.tensor, vocabulary: tl.tensor, pitch: tl.tensor, start: tl.tensor, end: tl.tensor, span: tl.tensor,
     LANES: tl.constexpr, RECORD: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
     """Advance a strip, whose part of the table is at `lanes`. Loads run two frames ahead.
 
-    Without RECORD `out` takes the edge, and may be `edge` itself. With it, `out` takes a byte for each frame and lane:
+    Without RECORD `out` takes the edge, and may be `edge` itself. With it, `out` has `span` bytes for each lane:
     two bits for how far back the blank came from, or 3 for a skip, and two for the label.
     """
     lane = tl.arange(0, LANES)
@@ -72,7 +74,7 @@ def _run_tile(
         blank = tl.where(jumps, best_gaps, blank)
         if RECORD:
             backptrs = tl.where(jumps, 3, leaves.to(tl.int32)) | tl.where(enters, tl.where(leaves & may_skip, 8, 4), 0)
-            tl.store(out + i * LANES + lane, backptrs.to(tl.int8))
+            tl.store(out + lane * span + i, backptrs.to(tl.int8))
         else:
             tl.store(out + 2 * i + lane * 0, old_label, lane == LANES - 1)
             tl.store(out + 2 * i + 1 + lane * 0, best_gaps, lane == LANES - 1)
@@ -95,7 +97,7 @@ def sweep_kernel(
     blank, label = _run_tile(
         scores, fillers, lanes + first + strip * LANES, rows + tl.cdiv(level, down) * strips * 2 * LANES,
         edges + tl.cdiv(strip, across) * height * 2, edges + (strip // across + 1) * height * 2,
-        frames, vocabulary, pitch, top, tl.minimum(top + span, end), LANES, False,
+        frames, vocabulary, pitch, top, tl.minimum(top + span, end), span, LANES, False,
     )  # fmt: skip
     leaving = rows + (level // down + 1) * strips * 2 * LANES + tl.arange(0, LANES)
     tl.store(leaving, blank)
@@ -103,31 +105,46 @@ def sweep_kernel(
 
 
 @Kernel
-def backtrace_kernel(
+def replay_kernel(
     scores: tl.tensor, fillers: tl.tensor, lanes: tl.tensor, rows: tl.tensor, edges: tl.tensor,
-    backptrs: tl.tensor, cursor: tl.tensor, states: tl.tensor,
+    backptrs: tl.tensor, cursor: tl.tensor,
     frames: tl.int32, vocabulary: tl.int32, pitch: tl.int64, start: tl.int32, end: tl.int32, first: tl.int32,
-    strips: tl.int64, span: tl.int32, LANES: tl.constexpr,
+    strips: tl.int64, span: tl.int32, across: tl.int32, LANES: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One program replays the cursor's tile and follows the path out of it, until the path leaves the block."""
-    t, state, height = tl.load(cursor), tl.load(cursor + 1), (end - start).to(tl.int64)
-    while (t >= start) & (state >= 2 * first):
+    """A program records the backpointers of one tile of the window, which ends with the cursor's."""
+    t, tile, height = tl.load(cursor), tl.program_id(0), (end - start).to(tl.int64)
+    level, strip = (t - start) // span - tile // across, (tl.load(cursor + 1) // 2 - first) // LANES - tile % across
+    if (level >= 0) & (strip >= 0):
+        top = start + level * span
+        _run_tile(
+            scores, fillers, lanes + first + strip * LANES, rows + (level * strips + strip) * 2 * LANES,
+            edges + (strip * height + level * span) * 2, backptrs + tile * LANES * span, frames, vocabulary, pitch,
+            top, tl.minimum(top + span, t + 1), span, LANES, True,
+        )  # fmt: skip
+
+
+@Kernel
+def backtrace_kernel(
+    jumps: tl.tensor, backptrs: tl.tensor, cursor: tl.tensor, states: tl.tensor,
+    start: tl.int32, first: tl.int32, span: tl.int32, down: tl.int32, across: tl.int32, LANES: tl.constexpr,
+) -> None:  # fmt: skip
+    """One program follows the path from the cursor, until it leaves the window."""
+    t, state = tl.load(cursor), tl.load(cursor + 1)
+    last_level, last_strip = (t - start) // span, (state // 2 - first) // LANES
+    earliest = start + tl.maximum(last_level + 1 - down, 0) * span
+    lowest = first + tl.maximum(last_strip + 1 - across, 0) * LANES
+    while (t >= earliest) & (state >= 2 * lowest):
         level, strip = (t - start) // span, (state // 2 - first) // LANES
         top, left = start + level * span, first + strip * LANES
-        _run_tile(
-            scores, fillers, lanes + left, rows + (level * strips + strip) * 2 * LANES,
-            edges + (strip * height + level * span) * 2, backptrs, frames, vocabulary, pitch, top, t + 1, LANES, True,
-        )  # fmt: skip
-        tl.debug_barrier()
+        tile = backptrs + ((last_level - level) * across + last_strip - strip) * LANES * span
         while (t >= top) & (state >= 2 * left):
-            back = (tl.load(backptrs + (t - top) * LANES + (state >> 1) - left).to(tl.int32) >> 2 * (state & 1)) & 3
+            back = (tl.load(tile + ((state >> 1) - left) * span + (t - top)).to(tl.int32) >> 2 * (state & 1)) & 3
             if back == 3:
-                state = 2 * tl.load(lanes + pitch * JUMP + (state >> 1))
+                state = 2 * tl.load(jumps + (state >> 1))
             else:
                 tl.store(states + t, state)
                 t -= 1
                 state = tl.maximum(state - back, 0)
-        tl.debug_barrier()
     tl.store(cursor, t)
     tl.store(cursor + 1, state)
 
@@ -144,8 +161,12 @@ def sweep(trellis: Trellis, block: Block) -> None:
 
 
 def backtrace(trellis: Trellis, block: Block, cursor: Tensor, states: Tensor) -> None:
-    """Write the states of the path through a block that has every border, and move the cursor."""
-    backptrs = cursor.new_empty(TILE_FRAMES * TILE_LANES, dtype=torch.int8)
+    """Write some more states of the path through a block that has every border, and move the cursor."""
+    down, across = min(ceil_div(block.end - block.start, TILE_FRAMES), WINDOW), min(block.rows.shape[1], WINDOW)
+    backptrs = cursor.new_empty(down * across * TILE_FRAMES * TILE_LANES, dtype=torch.int8)
+    borders, sizes = (block.rows, block.edges), _sizes(trellis, block)
+    replay_kernel(down * across, WARPS, *trellis, *borders, backptrs, cursor, *sizes, across, TILE_LANES)
     backtrace_kernel(
-        1, WARPS, *trellis, block.rows, block.edges, backptrs, cursor, states, *_sizes(trellis, block), TILE_LANES
-    )
+        1, 1, trellis.lanes[layout.JUMP], backptrs, cursor, states, block.start, block.first, TILE_FRAMES, down, across,
+        TILE_LANES,
+    )  # fmt: skip

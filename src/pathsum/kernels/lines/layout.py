@@ -75,13 +75,13 @@ def best_states(backend: ModuleType, trellis: Trellis, labels: int) -> Tensor:
         rows[0], edges[0] = row[:strips], edge[:height]
         block = Block(start, frame + 1, first, lane + 1, down, across, rows, edges)
         backend.sweep(trellis, block)
-        if down == across == 1:
-            backend.backtrace(trellis, block, cursor, states)
-            return
         while frame >= start and lane >= first:
-            i, j = (frame - start) // (down * span), (lane - first) // (across * width)
-            top, left = i * down * span, j * across
-            solve(start + top, frame, first + left * width, lane, rows[i, left:], edges[j, top:])
+            if down == across == 1:
+                backend.backtrace(trellis, block, cursor, states)
+            else:
+                i, j = (frame - start) // (down * span), (lane - first) // (across * width)
+                top, left = i * down * span, j * across
+                solve(start + top, frame, first + left * width, lane, rows[i, left:], edges[j, top:])
             frame, state = cursor.tolist()
             lane = state // 2
 

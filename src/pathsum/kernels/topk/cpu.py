@@ -29,7 +29,8 @@ from pathsum.kernels.common.cpu.simd import (
     splat,
     where,
 )
-from pathsum.kernels.topk.layout import RANKED, key_dtype
+from pathsum.kernels.packing.cpu import packed
+from pathsum.kernels.topk.layout import RANKED, key_dtype, sort_by_keys
 
 Order = tuple[int, int, int, int, int]
 """The mask of a value's size, the bound below which its bits mean minus, infinity's size, the flip, the lowest key."""
@@ -162,14 +163,28 @@ def maxima_kernel(
 
 
 @kernel
+def column_maxima_kernel(
+    begin: int, end: int, x: Array, spacing: int, count: int, group: int, order: Order, maxima: Array, rows: int
+) -> None:
+    """The same where the columns are contiguous, for a range of groups. `maxima` is groups × whole vectors of rows."""
+    for g in range(begin, end):
+        maxima[g] = order[4]
+        for i in range(g * group, min(g * group + group, count)):
+            for row in range(0, rows, WIDTH):
+                keys = to_keys(load_ints(x, i * spacing + row, min(rows - row, WIDTH)), order)
+                store(maxima[g], row, maximum(keys, load(maxima[g], row)))
+
+
+@kernel
 def select_kernel(
-    begin: int, end: int, x: Array, stride: int, count: int, group: int, order: Order, maxima: Array,
+    begin: int, end: int, x: Array, stride: int, spacing: int, count: int, group: int, order: Order, maxima: Array,
     values: Array, indices: Array, unsorted: Array,
 ) -> None:  # fmt: skip
-    """Select for a range of rows. Without maxima, a row is one group."""
+    """Select for a range of rows. Without maxima, a row is one group. Its elements are `spacing` apart."""
     groups, k = maxima.shape[1], indices.shape[1]
     length = max(groups, k * group if groups else count) + SPARE
     keys, positions, chosen = np.empty(length, maxima.dtype), np.empty(length, np.int32), np.zeros(groups + 1, np.int32)
+    copied = np.empty(group * (spacing != 1), x.dtype)
     for row in range(begin, end):
         cutoff, found = order[4], 0
         if groups:
@@ -177,15 +192,17 @@ def select_kernel(
                 keys[g], chosen[g] = maxima[row, g], g
             cutoff = keep_best(keys, chosen, groups, k)
         for j in range(k if groups else 1):
-            first = chosen[j] * group
-            for i in range(first, min(first + group, count), WIDTH):
-                active = min(count - i, WIDTH)
-                found = append(
-                    keys, positions, found, to_keys(load_ints(x, row * stride + i, active), order), i, active, cutoff
-                )
+            first, size = chosen[j] * group, min(group, count - chosen[j] * group)
+            for i in range(min(size, len(copied))):
+                copied[i] = x[row * stride + (first + i) * spacing]
+            source, at = (x, row * stride + first) if spacing == 1 else (copied, 0)
+            for i in range(0, size, WIDTH):
+                active = min(size - i, WIDTH)
+                lanes = to_keys(load_ints(source, at + i, active), order)
+                found = append(keys, positions, found, lanes, first + i, active, cutoff)
         write_selection(keys, positions, found, k, indices[row], unsorted[row])
         for j in range(k):
-            values[row, j] = x[row * stride + indices[row, j]]
+            values[row, j] = x[row * stride + indices[row, j] * spacing]
 
 
 @step
@@ -225,20 +242,27 @@ def _bits(values: Array) -> Array:
 
 
 def topk(x: Tensor, values: Tensor, indices: Tensor, largest: bool) -> Tensor | None:
-    """Fill R×k `values` and `indices` from R contiguous rows. If they are not yet in order, return their keys."""
-    (rows, count), k = x.shape, values.shape[1]
+    """Fill R×k `values` and `indices` from R rows. If they are not yet in order, return their keys."""
+    (rows, count), k, key = x.shape, values.shape[1], key_type(x.dtype)
+    is_short, group = count <= SHORT and k <= MAX_PASSES, group_size(count, k)
+    if x.stride(1) != 1 and (is_short or not group or x.stride(0) != 1):
+        x = packed(x)
     memory, order, results = _bits(flat(x)), order_of(x.dtype, largest), (_bits(array(values)), indices.numpy())
-    key = key_type(x.dtype)
-    if count <= SHORT and k <= MAX_PASSES:
+    if is_short:
         work = rows * k * (count // 4 + 32)
         parallel_for(short_kernel, rows, work, memory, x.stride(0), count, order, np.empty(0, key), *results)
         return None
-    group = group_size(count, k)
+    (stride, spacing), sizes = x.stride(), (count, group or count, order)
     maxima = np.empty((rows, -(-count // group) if group else 0), key)
-    unsorted = np.empty((rows, k if k > RANKED else 0), key)
-    arguments = memory, x.stride(0), count, group or count, order, maxima
-    if group:
-        parallel_for(maxima_kernel, maxima.size, rows * count // 4, *arguments)
-    work = 2 * (maxima.size + rows * (k * group or count))
-    parallel_for(select_kernel, rows, work, *arguments, *results, unsorted)
+    if spacing != 1:
+        by_group = np.empty((maxima.shape[1], -(-rows // WIDTH) * WIDTH), key)
+        parallel_for(column_maxima_kernel, len(by_group), rows * count // 4, memory, spacing, *sizes, by_group, rows)
+        maxima[:] = by_group.T[:rows]
+    elif group:
+        parallel_for(maxima_kernel, maxima.size, rows * count // 4, memory, stride, *sizes, maxima)
+    unsorted, work = np.empty((rows, k if k > RANKED else 0), key), 2 * (maxima.size + rows * (k * group or count))
+    parallel_for(select_kernel, rows, work, memory, stride, spacing, *sizes, maxima, *results, unsorted)
     return torch.from_numpy(unsorted) if k > RANKED else None
+
+
+in_order = sort_by_keys

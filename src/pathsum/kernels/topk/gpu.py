@@ -9,14 +9,18 @@ from torch import Tensor
 
 from pathsum.kernels.common.gpu.launch import Kernel, ceil_div, row_alignment
 from pathsum.kernels.common.gpu.rows import block_pointers
+from pathsum.kernels.packing.gpu import packed
+from pathsum.kernels.topk import gpu_radix
 from pathsum.kernels.topk.gpu_select import Plan, best_keys, lowest, select, to_keys
-from pathsum.kernels.topk.layout import RANKED, key_dtype
+from pathsum.kernels.topk.layout import RANKED, key_dtype, sort_by_keys
 
 SHORT = 128
 TOURNAMENT = 4096
 TOURNAMENT_K = 64
 OVERLAPPED_BLOCK = 1024
 OVERLAPPED_ROWS, OVERLAPPED_BYTES = 128, 100 << 20
+MAX_COMPARISONS = 1 << 29
+"""To order more winners than this takes, torch's sort is quicker."""
 MAXIMA_TILE = (8192, 4)
 """The elements of a program that finds groups' maxima, and its warps."""
 
@@ -159,11 +163,10 @@ def select_tile(plan: Plan, rows: int, warps: int) -> tuple[int, int]:
     return (4096, 16) if rows <= 256 and longest > 8192 else (1024, warps)
 
 
-def prefers_sort(plan: Plan, rows: int) -> bool:
-    """One program selects for a whole row. A sort uses the whole GPU, and wins on few long lists or a k near all."""
-    if plan.shift == 0 and ((rows <= 64 and plan.groups >= 2**16) or plan.k > max(plan.groups // 2, RANKED)):
-        return True
-    return (plan.groups + (plan.k << plan.shift)) * (24 - rows) > 2**23
+def prefers_radix(plan: Plan, rows: int) -> bool:
+    """Otherwise one program selects for a whole row, which is slow where its lists are long."""
+    longest = max(plan.groups, plan.k << plan.shift)
+    return plan.k > RANKED and longest > 8192
 
 
 def prefers_overlap(plan: Plan, x: Tensor) -> bool:
@@ -190,26 +193,9 @@ def _maxima(x: Tensor, scratch: Tensor, shift: int, largest: bool) -> None:
     maxima_kernel(rows * parts, MAXIMA_TILE[1], x, scratch, x.stride(0), scratch.stride(0), count, parts, *constants)
 
 
-def _keys(x: Tensor, shift: int, largest: bool) -> Tensor:
-    keys = x.new_empty((len(x), ceil_div(x.shape[1], 1 << shift)), dtype=key_dtype(x.dtype))
-    _maxima(x, keys, shift, largest)
-    return keys
-
-
-def _topk_by_sort(x: Tensor, k: int, shift: int, largest: bool) -> Tensor:
-    """The winners' positions, with torch's stable sort in place of both selections."""
-    best = _keys(x, shift, largest).argsort(descending=True, stable=True)[:, :k]
-    if shift == 0:
-        return best
-    positions = ((best.sort().values << shift)[..., None] + torch.arange(1 << shift, device=x.device)).flatten(1)
-    keys = _keys(x.gather(1, positions.clamp(max=x.shape[1] - 1)), 0, largest)
-    keys.masked_fill_(positions >= x.shape[1], torch.iinfo(keys.dtype).min)
-    return positions.gather(1, keys.argsort(descending=True, stable=True)[:, :k])
-
-
 def topk(x: Tensor, values: Tensor, indices: Tensor, largest: bool) -> Tensor | None:
-    """Fill R×k `values` and `indices` from R contiguous rows. If they are not yet in order, return their keys."""
-    (rows, count), k = x.shape, values.shape[1]
+    """Fill R×k `values` and `indices` from R rows. If they are not yet in order, return their keys."""
+    (rows, count), k, x = x.shape, values.shape[1], x if x.stride(1) == 1 else packed(x)
     if count <= SHORT:
         block = 8 if count <= 8 else 32 if count <= 32 else SHORT
         short_kernel(
@@ -225,9 +211,8 @@ def topk(x: Tensor, values: Tensor, indices: Tensor, largest: bool) -> Tensor | 
         return None
     shift = group_shift(count, k)
     plan = Plan(ceil_div(count, 1 << shift), shift, k)
-    if prefers_sort(plan, rows):
-        torch.gather(x, 1, indices.copy_(_topk_by_sort(x, k, shift, largest)), out=values)
-        return None
+    if prefers_radix(plan, rows):
+        return gpu_radix.select(x, values, indices, largest)
     scratch = x.new_empty((rows, plan.scratch), dtype=key_dtype(x.dtype))
     pointers, sizes = (x, scratch, values, indices), (x.stride(0), plan.scratch, count)
     if prefers_overlap(plan, x):
@@ -241,3 +226,8 @@ def topk(x: Tensor, values: Tensor, indices: Tensor, largest: bool) -> Tensor | 
         block, warps = select_tile(plan, rows, 4)
         select_kernel(rows, warps, *pointers, *sizes, *plan, largest - 1, block)
     return scratch[:, :k] if k > RANKED else None
+
+
+def in_order(keys: Tensor, values: Tensor, indices: Tensor) -> list[Tensor]:
+    order = gpu_radix.ranked if keys.numel() * keys.shape[1] <= MAX_COMPARISONS else sort_by_keys
+    return order(keys, values, indices)

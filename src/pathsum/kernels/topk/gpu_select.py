@@ -153,6 +153,18 @@ def _threshold(keys: tl.tensor, count: tl.tensor, k: tl.tensor, BLOCK: tl.conste
 
 
 @triton.jit
+def place_winners(
+    is_above: tl.tensor, is_tie: tl.tensor, above: tl.tensor, ties: tl.tensor, allowed: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """Each key's slot and whether it wins, if the first `allowed` ties do; and the two counts after this block."""
+    both = is_above.to(tl.int32) << 16 | is_tie.to(tl.int32)
+    running, total = tl.cumsum(both), tl.sum(both)
+    tied = ties + (running & 0xFFFF)
+    slot = above + (running >> 16) + tl.minimum(tied, allowed) - 1
+    return slot, is_above | (is_tie & (tied <= allowed)), above + (total >> 16), ties + (total & 0xFFFF)
+
+
+@triton.jit
 def _keep_best(
     keys: tl.tensor, positions: tl.tensor, count: tl.tensor, k: tl.tensor, kept_keys: tl.tensor,
     kept_positions: tl.tensor, HAS_POSITIONS: tl.constexpr, BLOCK: tl.constexpr,
@@ -165,15 +177,10 @@ def _keep_best(
         key = tl.load(keys + i, i < count, 0)
         position = tl.load(positions + i, i < count, 0) if HAS_POSITIONS else i
         is_above, is_tie = (i < count) & (key > cutoff), (i < count) & (key == cutoff)
-        both = is_above.to(tl.int32) << 16 | is_tie.to(tl.int32)
-        running, total = tl.cumsum(both), tl.sum(both)
-        tied = ties + (running & 0xFFFF)
-        slot = above + (running >> 16) + tl.minimum(tied, allowed) - 1
-        taken = is_above | (is_tie & (tied <= allowed))
+        slot, taken, above, ties = place_winners(is_above, is_tie, above, ties, allowed)
         tl.debug_barrier()
         tl.store(kept_keys + slot, key, taken)
         tl.store(kept_positions + slot, position, taken)
-        above, ties = above + (total >> 16), ties + (total & 0xFFFF)
     tl.debug_barrier()
     return cutoff
 

@@ -1,14 +1,14 @@
 """WFST search: one launch takes the streams through all their frames, a stream to a program."""
 
-import functools
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from pathsum.kernels.common.gpu.launch import Kernel, ceil_div
+from pathsum.kernels.common.gpu.launch import Kernel, ceil_div, processors
 from pathsum.kernels.common.gpu.rows import INF
+from pathsum.kernels.common.gpu.turns import announce
 from pathsum.kernels.wfst import gpu_frame, layout
 from pathsum.kernels.wfst import gpu_layout as at
 from pathsum.kernels.wfst.gpu_frame import make_candidates, place_tokens, prune, write_tokens
@@ -170,14 +170,8 @@ def advance_kernel(
             rows = scores + tl.load(stream + at.BATCH_INDEX) * batch_stride
             max_frames = tl.where(earlier + 1 < rounds, round_frames, 2**31 - 1)
             _advance(stream, work, capacity, arc_offsets, arcs, columns, rows, frame_stride, entry, max_frames, LANES)
-        tl.debug_barrier()
-        tl.atomic_add(turns + index, 1, sem="release")
+        announce(turns + index)
         turn = tl.atomic_add(turns + count, 1, sem="relaxed")
-
-
-@functools.cache
-def _processors(device: torch.device) -> int:
-    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 1
 
 
 def _shape(arcs_per_frame: float) -> tuple[int, int, int]:
@@ -195,11 +189,11 @@ def buffer(like: Tensor, *shape: int) -> Tensor:
 
 def advance(streams: Tensor, tables: GraphTensors, scores: Tensor, capacity: int, arcs_per_frame: float) -> None:
     """Take each stream to its `end_frame`, or until a buffer is full. `capacity`, a power of two, is in candidates."""
-    count, processors = len(streams), _processors(streams.device)
+    count = len(streams)
     capacity = max(capacity, 1 << gpu_frame.MIN_TABLE_BITS.value - 2)
     lanes, warps, sharing = _shape(arcs_per_frame)
     size = capacity * at.COLUMNS.value + lanes
-    programs = max(min(count, processors * sharing, MAX_SCRATCH_BYTES // (4 * size)), 1)
+    programs = max(min(count, processors(streams.device) * sharing, MAX_SCRATCH_BYTES // (4 * size)), 1)
     scratch, scores = tables.arcs.new_empty(programs * size), scores if scores.stride(2) == 1 else scores.contiguous()
     rounds = min(ceil_div(scores.shape[1] + 1, ROUND_FRAMES), MAX_ROUNDS) if count > programs else 1
     advance_kernel(
@@ -219,6 +213,6 @@ def traceback(streams: Tensor, tables: GraphTensors, paths: Tensor) -> None:
 def prune_links(streams: Tensor, tables: GraphTensors, capacity: int, arcs_per_frame: float) -> None:
     """Drop the links that are on no path within the lattice beam of a token, or of a finished stream's best path."""
     lanes, warps, _ = _shape(arcs_per_frame)
-    programs = max(min(len(streams), 4 * _processors(streams.device), MAX_SCRATCH_BYTES // (16 * capacity)), 1)
+    programs = max(min(len(streams), 4 * processors(streams.device), MAX_SCRATCH_BYTES // (16 * capacity)), 1)
     extras = streams.new_empty(programs * 2 * capacity)
     prune_kernel(programs, warps, streams, extras, tables.finals, len(streams), capacity, lanes)

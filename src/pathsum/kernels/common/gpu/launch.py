@@ -1,5 +1,6 @@
 """Launching a Triton kernel with little host time and few compilations."""
 
+import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -57,6 +58,12 @@ class Kernel:
                 programs, 1, 1, torch._C._cuda_getCurrentRawStream(device), compiled.function, compiled.packed_metadata,
                 None, None, None, *map(Tensor.data_ptr, tensors), *arguments[self.pointers :],
             )  # fmt: skip
+
+
+@functools.cache
+def processors(device: torch.device) -> int:
+    """Triton's interpreter has two."""
+    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 2
 
 
 def ceil_div(count: int, size: int) -> int:
