@@ -56,7 +56,7 @@ class Scorer:
         best, greedy = (part.cpu() for part in log_probs.max(1))
         own = log_probs.gather(1, torch.from_numpy(tokens).to(log_probs.device)[:, None])[:, 0].cpu()
         self.regrets = np.append(0, (best - own).clamp(max=1e3).double().cumsum(0).numpy()).tolist()
-        self.letters_recognized = sum(len(word) for word, _ in greedy_words(self.vocabulary, greedy)[0])
+        self.letters_recognized = int(self.vocabulary.piece_lengths[greedy.unique_consecutive().numpy()].sum())
         self.gaps = list(self._gaps(greedy, is_taken, emissions.frame_seconds))
 
     def _gaps(self, greedy: Tensor, is_taken: NDArray[np.bool_], frame_seconds: float) -> Iterator[Gap]:

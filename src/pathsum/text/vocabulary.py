@@ -7,6 +7,9 @@ import unicodedata
 from collections.abc import Iterable, Mapping, Set
 from pathlib import Path
 
+import numpy as np
+from numpy.typing import NDArray
+
 from pathsum._core import checks
 from pathsum.text import symbols
 
@@ -157,6 +160,11 @@ class Vocabulary:
     def pieces(self) -> tuple[str, ...]:
         """The text of each token alone."""
         return tuple(piece.decode(errors="replace") for piece in self.piece_bytes)
+
+    @functools.cached_property
+    def piece_lengths(self) -> NDArray[np.int64]:
+        """The characters that begin in each token."""
+        return np.array([sum(byte >> 6 != 2 for byte in piece) for piece in self.piece_bytes], np.int64)
 
     def decode(self, tokens: Iterable[int]) -> str:
         """The text of one word's tokens."""

@@ -1,5 +1,6 @@
 """WFST search: one launch takes the streams through all their frames, a stream to a program."""
 
+import functools
 
 import torch
 import triton
