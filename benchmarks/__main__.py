@@ -37,6 +37,7 @@ JOBS = [
     "commands",
     "sweep",
     "joiner_sweep",
+    "search_sweep",
 ]
 
 

@@ -36,7 +36,7 @@ def sparse(states, arcs, vocabulary):
     return fsa.Fsa.from_arcs(sources, destinations, labels, weights, torch.zeros(states))
 
 
-def _frame(alpha, scores, live, sources, destinations, labels, weights):
+def log_sum_step(alpha, scores, live, sources, destinations, labels, weights):
     """The batch is the last axis, and `index_select` has the quickest gradient of torch's ways to index."""
     terms = alpha.index_select(0, sources) + scores.index_select(0, labels) + weights[:, None]
     index = destinations[:, None].expand_as(terms)
@@ -169,19 +169,19 @@ def run(meter, case):
     graph, scores, lengths = denominator(case, meter.device)
     calls, eager = (
         {"pathsum": partial(step, lambda x: fsa.total_score(x, lengths, graph), scores)},
-        plain_torch(_frame, graph, lengths),
+        plain_torch(log_sum_step, graph, lengths),
     )
     if meter.on_gpu:
         torch.compiler.reset()
         calls["torch.compile"] = partial(
-            step, plain_torch(torch.compile(_frame, dynamic=False), graph, lengths), scores
+            step, plain_torch(torch.compile(log_sum_step, dynamic=False), graph, lengths), scores
         )
         calls["torch, CUDA graph"] = captured(eager, scores)
         if case == "bigram":
             calls["matrix products, CUDA graph"] = captured(matrix_products(graph, lengths), scores)
     else:
         calls["torch"] = partial(step, eager, scores)
-    true = step(plain_torch(_frame, graph, lengths[:2]), scores[:2].double())
+    true = step(plain_torch(log_sum_step, graph, lengths[:2]), scores[:2].double())
     frames = lengths.sum().item()
     floor = frames * (2 * 4 * scores.shape[2] + 2 * 8 * graph.num_states) + scores.nbytes + 2 * 12 * graph.num_arcs
     shape, peers = (*scores.shape, graph.num_states, graph.num_arcs), list(calls)[1:]

@@ -89,6 +89,11 @@ def _sweep_cells(row):
     return {"": row["case"], "layout": row["layout"], "size: time (the peer's ÷ ours)": times}
 
 
+def _search_sweep_cells(row):
+    points = zip(row["sizes"], row["seconds"], strict=True)
+    return {"": row["case"], "size: time": "; ".join(f"{size:,}: {_time(seconds)}" for size, seconds in points)}
+
+
 def _error_cells(row):
     (errors, missed), (tuning_errors, tuning_missed) = row["errors"]
     counts = {"held out: word errors": errors, "rare words missed": missed, "other errors": errors - missed}
@@ -103,7 +108,7 @@ def _caption(run):
 def table(run):
     """One job on one device."""
     kinds = {"startup": _startup_cells, "host": _host_cells, "sweep": _sweep_cells, "joiner_sweep": _sweep_cells}
-    kinds |= dict.fromkeys(["ctc_errors", "transducer_errors"], _error_cells)
+    kinds |= dict.fromkeys(["ctc_errors", "transducer_errors"], _error_cells) | {"search_sweep": _search_sweep_cells}
     if own := kinds.get(run["job"]):
         lines = list(map(own, run["rows"]))
     else:

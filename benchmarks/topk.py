@@ -11,6 +11,7 @@ SHAPE = "rows, columns, k"
 KINDS = {
     "": lambda x: x,
     "bfloat16": torch.Tensor.bfloat16,
+    "transposed": lambda x: x.T.contiguous().T,
     "ascending": lambda x: x.sort().values,
     "all equal": torch.ones_like,
     "half −inf": lambda x: x.where(torch.rand_like(x) < 0.5, -math.inf),
@@ -22,6 +23,10 @@ SHAPES = {
     "tall": (4096, 32_000, 8),
     "k = 64": (1024, 128_256, 64),
     "k = 2048": (64, 1_048_576, 2048),
+    "few rows": (4, 131_072, 2048),
+    "k = 5000": (32, 50_257, 5000),
+    "k = 4000": (512, 50_257, 4000),
+    "k = 30,000": (1, 1_048_576, 30_000),
     "short rows": (65_536, 1024, 8),
     "tiny rows": (10_000_000, 8, 2),
     "giant row": (1, 100_000_000, 100),
@@ -32,7 +37,7 @@ CASES = [
     *(f"{name}, bfloat16" for name in ("wide", "tall", "k = 64", "short rows")),
     *(f"{name}, {kind}" for name in ("small batch", "k = 64") for kind in list(KINDS)[2:]),
 ]
-ON_CPU = ("one row", "small batch", "k = 2048", "short rows", "tiny rows")
+ON_CPU = ("one row", "small batch", "k = 2048", "k = 5000", "short rows", "tiny rows")
 
 
 def run(meter, case):
