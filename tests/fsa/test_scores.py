@@ -9,6 +9,7 @@ from pathsum import fsa, kernels
 from pathsum.fsa import Fsa, FsaBatch, best_path, occupancy, total_score
 from pathsum.fsa.call import prepare
 from pathsum.fsa.trellis import make_trellis
+from pathsum.kernels.fsa.layout import Matrix
 from tests.acceptors import random_fsa, relative_error
 from tests.reference import fsa as reference
 
@@ -128,6 +129,18 @@ def test_a_dense_graph(device, regime, learnable):
     graph, scores = dense_fsa(20, 7, learnable), torch.randn(2, 3, 7) * 3
     assert _is_multiplied(graph, scores.to(device)) == (regime == "sharing" and kernels.backend(device) == "gpu")
     check_against_float64(scores, [3, 2], graph, device, max_memory=0 if learnable else 2**30)
+
+
+def test_a_dense_graph_is_summed_by_products(device, regime, monkeypatch):
+    """Sums over the entries would not notice that the matrix is doubled."""
+    graph, scores = (
+        Fsa.from_arcs(*torch.cartesian_prod(*[torch.arange(6)] * 2).T, [0] * 36, [0.0] * 36, torch.zeros(6)),
+        torch.zeros(2, 3, 1, device=device),
+    )
+    if not _is_multiplied(graph, scores):
+        pytest.skip("this way has no matrix")
+    monkeypatch.setattr("pathsum.fsa.trellis.Matrix", lambda weights, labels: Matrix(2 * weights, labels))
+    assert total_score(scores, [3, 1], graph).exp().tolist() == pytest.approx([12**3, 12], rel=1e-5)
 
 
 @pytest.mark.parametrize(("batch", "states", "spread"), [(4, 200, 1), (17, 513, 5), (33, 300, 40)])

@@ -92,8 +92,8 @@ def search_calls():
     for dtype, columns, largest in [(torch.float32, 20, True), (torch.int8, 1000, False), (torch.bfloat16, 9001, True)]:
         pathsum.topk(torch.zeros(2, columns, dtype=dtype), 8, largest=largest)
     pathsum.topk(torch.empty(4096, 9000), 8)
-    for dtype in torch.float32, torch.int8, torch.float64:
-        pathsum.topk(torch.zeros(2, 20_000, dtype=dtype), 2000)
+    for dtype, count in (torch.float32, 2**21), (torch.int8, 9000), (torch.float64, 9000):
+        pathsum.topk(torch.zeros(2, count, dtype=dtype), 2000)
     pathsum.topk(torch.zeros(20, 16).T, 8)
     for dtype, bias in [(torch.float16, None), (torch.float64, torch.zeros(5000))]:
         pathsum.beam_step(torch.zeros(2, 4, 5000, dtype=dtype), torch.zeros(2, 4), 8, bias=bias)

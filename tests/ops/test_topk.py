@@ -12,6 +12,7 @@ from tests.batches import layouts
 from tests.tracing import captured, compiled, host_syncs
 
 SIZES = [(5, 5), (31, 7), (100, 12), (1000, 9), (2052, 5), (300, 70), (4200, 30), (9001, 3), (5200, 300), (400, 400)]
+SIZES += [(2003, 280)]
 
 
 def bits(x):
@@ -91,6 +92,17 @@ def test_selecting_floats_by_radix(device, interpreted, dtype, largest):
     for count, k in [(300, 170)] if interpreted else [(300, 300), (4201, 70), (70_001, 5000)]:
         for rows in awkward_rows(count, dtype)[slice(5, 8) if interpreted else slice(None)].split(7):
             check(rows.to(device), k, largest=largest)
+
+
+@pytest.mark.usefixtures("_by_radix")
+@pytest.mark.parametrize("largest", [True, False])
+def test_selecting_groups_by_radix_first(device, interpreted, monkeypatch, largest):
+    monkeypatch.setattr(kernels.load("topk", device), "RADIX_ELEMENTS", 0)
+    for count, k in [(4201, 20)] if interpreted else [(4201, 20), (70_001, 4000), (300_007, 300)]:
+        rows = awkward_rows(count, torch.float32)
+        rows[0, -2:] = torch.tensor([9.0, -9.0])
+        check((rows[[0, 5, 9]] if interpreted else rows).to(device), k, largest=largest)
+        check(torch.full((1, count), -(2**31) + (not largest) * (2**32 - 1)).int().to(device), k, largest=largest)
 
 
 @pytest.mark.usefixtures("_by_radix")

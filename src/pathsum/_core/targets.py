@@ -5,18 +5,20 @@ NaN; only then does the host fetch them, to say what was wrong. It asks after th
 training the first one runs only once the whole encoder has. Values that the host holds are checked there, with no wait.
 """
 
-import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from pathsum._core import checks, dispatch
+from pathsum._core.alarm import Alarm
 from pathsum._core.checks import IntsLike
+
+Result = TypeVar("Result")
 
 
 class TargetLimits(NamedTuple):
@@ -46,22 +48,16 @@ class TargetBatch(NamedTuple):
     def tensors(self) -> tuple[Tensor, Tensor, Tensor]:
         return self.targets, self.input_lengths, self.target_lengths
 
-    def raise_if_invalid(self, scales: Tensor) -> None:
-        """Name the bad value, if a kernel has marked an utterance's scale with NaN. This waits for all queued work."""
-        if self.check is not None and (self.given_on_host or math.isnan(sum(scales.tolist()))):
-            self.check()
-
     @contextmanager
-    def validating(self, scales: Tensor) -> Iterator[None]:
-        """`raise_if_invalid` after the block, which waits only for the work queued before the block."""
-        if self.check is None or self.given_on_host or not scales.is_cuda:
-            yield
-        else:
-            stream, scales = torch.cuda.current_stream(scales.device), scales.to("cpu", non_blocking=True)
-            copied = stream.record_event()
-            yield
-            copied.synchronize()
-        self.raise_if_invalid(scales)
+    def validating(self, prepare: Callable[..., Result], *arguments: object) -> Iterator[Result]:
+        """Run a back end's `prepare`, and name a bad value after the block. That waits for none of the block's work."""
+        alarm = None if self.check is None or self.given_on_host else Alarm.of(self.targets.device)
+        prepared = prepare(self.targets, self.input_lengths, self.target_lengths, *arguments, alarm and alarm.word)
+        if alarm:
+            alarm.mark()
+        yield prepared
+        if self.check is not None and (alarm is None or alarm.has_rung()):
+            self.check()
 
 
 def as_padded_targets(values: IntsLike, batch: int) -> Tensor:

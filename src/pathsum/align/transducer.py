@@ -17,8 +17,7 @@ def _emission_frames(logits: Tensor, batch: TargetBatch, blank: int) -> Tensor:
         TransducerConfig(logits.shape[2], logits.shape[3], blank),
     )
     state = TransducerState.allocate(logits, config, torch.float64)
-    backend.prepare(*batch.tensors(), state, config)
-    with batch.validating(state.scales):
+    with batch.validating(backend.prepare, state, config):
         backend.arc_logprobs(logits, batch.targets, state, config)
         frames: Tensor = backend.best_path(state, config, batch.targets.shape[1])
     return frames

@@ -5,7 +5,6 @@ from torch import Tensor
 
 from pathsum import kernels
 from pathsum._core import checks, dispatch
-from pathsum._core.alarm import Alarm
 from pathsum._core.checks import IntsLike
 from pathsum._core.targets import TargetBatch, TargetLimits, pack_targets
 from pathsum.kernels.common.layout import gradient_like
@@ -22,15 +21,10 @@ class _CtcLoss(LossOperator[CtcConfig]):
     def forward(
         self, inputs: Tensors, constants: Tensors, batch: TargetBatch, state: Tensors, config: CtcConfig
     ) -> Tensor:
-        (scores,), (records,), (targets, input_lengths, target_lengths, check, given_on_host) = inputs, state, batch
-        backend = kernels.load("ctc", device := scores.device)
-        alarm = None if check is None or given_on_host else Alarm.of(device)
-        workspace = backend.prepare(targets, input_lengths, target_lengths, records, config, alarm and alarm.word)
-        if alarm:
-            alarm.mark()
-        loss: Tensor = backend.forward(scores, records, workspace, config)
-        if check is not None and (alarm is None or alarm.has_rung()):
-            check()
+        (scores,), (records,) = inputs, state
+        backend = kernels.load("ctc", scores.device)
+        with batch.validating(backend.prepare, records, config) as workspace:
+            loss: Tensor = backend.forward(scores, records, workspace, config)
         return loss
 
     def backward(

@@ -9,7 +9,7 @@ from torch import Tensor
 from pathsum.kernels.common.gpu.launch import Kernel, ceil_div, power_of_two, row_alignment
 from pathsum.kernels.common.gpu.rows import LOG2_E, block_pointers, log2_softmax, normalisers
 from pathsum.kernels.common.gpu.scaled import ZERO
-from pathsum.kernels.common.gpu.targets import inspect_utterance
+from pathsum.kernels.common.gpu.targets import alarm_address, inspect_utterance, ring_if
 from pathsum.kernels.common.layout import gradient_like
 from pathsum.kernels.ctc.gpu_recursion import (
     CHUNK,
@@ -70,7 +70,7 @@ def columns_kernel(
     """A program owns BLOCK columns of one utterance: it checks them and ranks them by token.
 
     Ranking by counting needs no exchange between programs, and less work than the lattice. `width` is the targets' last
-    axis. The programs also clear the recursion's relay, which saves a launch. `alarm` is an address, or 0.
+    axis. The programs also clear the recursion's relay, which saves a launch.
     """
     _clear(scratch + relay_start, relay_words)
     b = (tl.program_id(0) % batch).to(tl.int64)
@@ -94,7 +94,7 @@ def columns_kernel(
         tl.store(sizes_of(state, b) + 2, first_column)
         divisor = tl.where(mean != 0, tl.maximum(labels, 1).to(tl.float64) * batch, 1.0)
         tl.store(scales_of(state, batch) + b, tl.where(bad, float("nan"), 1.0 / divisor))
-        tl.store(alarm.to(tl.int64).to(tl.pointer_type(tl.int32)), 1, bad & (alarm != 0))
+        ring_if(bad, alarm)
     column = first + tl.arange(0, BLOCK)
     token = _token_of(row, column, labels, blank)
     tl.store(tokens + column, token, column <= labels)
@@ -282,7 +282,7 @@ def prepare(
     columns_kernel(
         batch * (max_labels // RANKED + 1), 4, targets, input_lengths, target_lengths, state, scratch,
         batch, max_frames, capacity, relay_start, relay_words, shape[-1], max_labels, vocabulary, blank,
-        int(reduction == "mean"), int(needs_grad), 0 if alarm is None else alarm.data_ptr(), len(shape) == 1, RANKED,
+        int(reduction == "mean"), int(needs_grad), alarm_address(alarm), len(shape) == 1, RANKED,
     )  # fmt: skip
     return Workspace(scratch, relay_start, strips, warps)
 

@@ -32,6 +32,7 @@ from pathsum.kernels.fsa.layout import (
     NEIGHBOUR,
     NEXT,
     STEPS,
+    UNIFORM,
     Chain,
     Posteriors,
     Tables,
@@ -347,7 +348,7 @@ def chain_tables(
     state = np.arange(count * WIDTH).reshape(count, WIDTH)
     tiles = np.empty((batch, 2, count, HEADER + WIDTH), np.int32)
     tiles[..., FIRST_ENTRY], tiles[..., STEPS], tiles[..., GROUP] = state[:, 0] * steps, steps, 1
-    tiles[..., NEXT] = np.roll(np.arange(count), -1)
+    tiles[..., NEXT], tiles[..., UNIFORM] = np.roll(np.arange(count), -1), 0
     tiles[..., HEADER:] = np.where(state < (chain.period * labels + chain.period // 2)[:, None, None, None], state, -1)
     entries, weights = np.empty((batch, 2, 3, count, steps, WIDTH), np.int32), []
     for side in (LEAVING, ENTERING):

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from pathsum.kernels.common.gpu.launch import Kernel, ceil_div, power_of_two, processors
 from pathsum.kernels.common.gpu.rows import INF
+from pathsum.kernels.common.gpu.targets import alarm_address
 from pathsum.kernels.common.gpu.turns import COUNTER
 from pathsum.kernels.common.layout import working_dtype
 from pathsum.kernels.fsa import layout
@@ -133,7 +134,7 @@ def chain_tables(
     )
     chain_kernel(
         batch * count, 4, targets, target_lengths, lengths, *tables, max_labels, max_frames, vocabulary, count,
-        tiling.parts, *chain, 0 if alarm is None else alarm.data_ptr(), chain.period, slots,
+        tiling.parts, *chain, alarm_address(alarm), chain.period, slots,
     )  # fmt: skip
     return tables
 

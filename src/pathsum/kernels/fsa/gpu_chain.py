@@ -11,6 +11,7 @@ from pathsum.kernels.common.gpu import scaled
 from pathsum.kernels.common.gpu.launch import Kernel
 from pathsum.kernels.common.gpu.rows import INF, real
 from pathsum.kernels.common.gpu.scaled import ZERO, Scaled
+from pathsum.kernels.common.gpu.targets import ring_if
 from pathsum.kernels.fsa.gpu_sums import (
     ENTERING,
     FIRST_ENTRY,
@@ -20,6 +21,7 @@ from pathsum.kernels.fsa.gpu_sums import (
     LEAVING,
     NEXT,
     STEPS,
+    UNIFORM,
     Operands,
     add_terms,
     count_units,
@@ -63,14 +65,13 @@ def chain_kernel(
     parts: tl.int32, blank: tl.int32, wildcard: tl.int32, compact: tl.int32, missing_weight: tl.float64,
     wrong_weight: tl.float64, alarm: tl.int64, PERIOD: tl.constexpr, SLOTS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program checks one target, and writes one tile of its graph on both sides. `alarm` is an address, or 0."""
+    """A program checks one target, and writes one tile of its graph on both sides."""
     REAL: tl.constexpr = weights.dtype.element_ty
     HALF: tl.constexpr = PERIOD // 2
     b, tile, slot = (tl.program_id(0) // tile_count).to(tl.int64), tl.program_id(0) % tile_count, tl.arange(0, SLOTS)
     row, labels, frames = targets + b * max_labels, tl.load(target_lengths + b), tl.load(lengths + b)
     bad = _is_bad(row, labels, max_labels, vocabulary, blank, wildcard)
-    rings = (bad | (frames < 0) | (frames > max_frames)) & (alarm != 0)
-    tl.store(alarm.to(tl.int64).to(tl.pointer_type(tl.int32)), 1, rings)
+    ring_if(bad | (frames < 0) | (frames > max_frames), alarm)
     labels, poison = tl.where(bad, 0, labels).to(tl.int32), tl.where(bad, float("nan"), 0.0).to(REAL)
     state, used, states = tile * SLOTS + slot, PERIOD * labels + HALF, PERIOD * max_labels + HALF
     width, first_entry = tile_count.to(tl.int64) * SLOTS * (PERIOD + 1), tile * SLOTS * (PERIOD + 1)
@@ -80,6 +81,7 @@ def chain_kernel(
         header = tiles + ((2 * b + side) * tile_count + tile) * (HEADER + SLOTS)
         tl.store(header + FIRST_ENTRY, first_entry)
         tl.store(header + STEPS, PERIOD + 1)
+        tl.store(header + UNIFORM, 0)
         tl.store(header + NEXT, tl.where((tile + parts) * SLOTS < used, tile + parts, 0))
         tl.store(header + GROUP, 1)
         tl.store(header + HEADER + slot, tl.where(state < used, state, -1))

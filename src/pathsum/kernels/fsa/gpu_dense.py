@@ -12,7 +12,17 @@ from pathsum.kernels.common.gpu import scaled
 from pathsum.kernels.common.gpu.rows import INF
 from pathsum.kernels.common.gpu.scaled import ZERO, Scaled
 from pathsum.kernels.fsa import layout
-from pathsum.kernels.fsa.gpu_sums import LEAVING, RADIX, Operands, grouped, spread, times_score
+from pathsum.kernels.fsa.gpu_sums import (
+    ENTERING,
+    LEAVING,
+    RADIX,
+    Operands,
+    grouped,
+    lane_pointers,
+    settled,
+    store_pairs,
+    times_score,
+)
 
 WARPS = tl.constexpr(16)
 PITCH = tl.constexpr(layout.MATRIX_PITCH)
@@ -29,16 +39,17 @@ def _vectors(start: tl.tensor, rows: tl.tensor, COUNT: tl.constexpr) -> tl.tenso
 
 @triton.jit
 def sum_by_product(
-    matrix: "Operands", states: tl.tensor, row: tl.tensor, scores: tl.tensor, state: tl.tensor, active: tl.tensor,
+    trellis: "Operands", row: tl.tensor, result: tl.tensor, scores: tl.tensor, state: tl.tensor, active: tl.tensor,
     steps: tl.tensor, SIDE: tl.constexpr,
 ) -> "tuple[Scaled, tl.tensor]":  # fmt: skip
     """Each state's sum in the first of its RADIX slots, and no steps; or else zeros, and the `steps` that are left.
 
-    Beta's sums include the scores, and alpha's do not. Each warp multiplies its own share of the neighbours.
+    Each warp multiplies its own share of the neighbours in `row`. The sums reach their slots through their place in the
+    row `result`, since Triton would spread them by giving every thread them all.
     """
     LANES: tl.constexpr = active.shape[1]
     DEPTH: tl.constexpr = PITCH // WARPS
-    matrices, labels = matrix
+    states, matrices, labels = trellis[10], trellis[13], trellis[14]
     own, pitch = tl.max(grouped(state, RADIX), 1), tl.cdiv(states, PITCH) * PITCH
     share = tl.arange(0, WARPS)[:, None, None] * DEPTH
     starts = (states * SIDE + tl.maximum(own, 0).to(tl.int64))[None, :, :] * pitch + share
@@ -55,8 +66,12 @@ def sum_by_product(
         scale = top
     exponent = tl.max(scale, 0)
     mantissa = tl.sum(sums * tl.exp2(scale - exponent[None, :, :]), 0)
+    store_pairs(result, own, (mantissa, tl.broadcast_to(exponent, mantissa.shape)), own >= 0)
+    is_lead = (state >= 0) & (tl.arange(0, state.shape[0])[:, None] % RADIX == 0)
+    score = tl.load(lane_pointers(scores, tl.load(labels + state, state >= 0, 0) * LANES, LANES))
+    tl.debug_barrier()
+    mantissa, exponent = scaled.load(lane_pointers(result, state * (2 * LANES), LANES), LANES, is_lead)
     is_right = ((mantissa >= LEAST_SUM) & (mantissa < INF)) | ((mantissa == 0) & (exponent < ZERO / 2))
-    is_exact = tl.min((is_right | ~active | (own < 0)).to(tl.int32)) > 0
-    total = scaled.normalised((spread(mantissa, RADIX), exponent))
-    is_kept = is_exact & (tl.arange(0, state.shape[0])[:, None] % RADIX == 0) & (total[0] > 0)
-    return (tl.where(is_kept, total[0], 0.0), tl.where(is_kept, total[1], ZERO)), tl.where(is_exact, 0, steps)
+    is_exact = tl.min((is_right | ~active).to(tl.int32)) > 0
+    total = settled((tl.where(is_exact & is_lead, mantissa, 0.0), exponent))
+    return times_score(total, score) if SIDE == ENTERING else total, tl.where(is_exact, 0, steps)

@@ -23,6 +23,7 @@ from pathsum.kernels.fsa.gpu_sums import (
     NEXT,
     RADIX,
     STEPS,
+    UNIFORM,
     Operands,
     add_terms,
     count,
@@ -34,10 +35,8 @@ from pathsum.kernels.fsa.gpu_sums import (
     posterior_of,
     scale_of,
     settled,
-    spread,
     store_pairs,
     store_totals,
-    times_score,
     to_log,
     zero,
 )
@@ -103,7 +102,7 @@ def _open_tile(
     arcs = (
         tl.where(exists, tl.load(header + STEPS), 0), tl.load(header + FIRST_ENTRY) + slot,
         entries + (2 * g + SIDE) * 3 * width, weights + SIDE * width, width,
-        scores + team * stride_team + frame * stride_t,
+        scores + team * stride_team + frame * stride_t, tl.load(header + UNIFORM),
     )  # fmt: skip
     return arcs, tl.load(header + HEADER + slot), tl.load(header + GROUP), tl.load(header + NEXT), weights + 2 * width
 
@@ -122,7 +121,7 @@ def _leads(state: tl.tensor, group: tl.tensor) -> tl.tensor:
 @triton.jit
 def _load_entries(arcs: "Operands", first: tl.tensor, UNROLL: tl.constexpr) -> "Operands":
     """The neighbour, label and weight of each of UNROLL steps from `first`. Padding reads state 0 and label 0."""
-    steps, entry, entries, weights, width, _ = arcs
+    steps, entry, entries, weights, width = arcs[:5]
     SLOTS: tl.constexpr = entry.shape[0]
     at = entry + first * SLOTS
     neighbours, labels, weights = entries + at, entries + LABEL * width + at, weights + at
@@ -147,15 +146,30 @@ def _gather(fields: "Operands", scores: tl.tensor, row: tl.tensor, LANES: tl.con
 
 
 @triton.jit
+def _sum_steps(arcs: "Operands", row: tl.tensor, total: "Scaled", steps: tl.tensor, UNROLL: tl.constexpr) -> "Scaled":
+    fields = _load_entries(arcs, 0, UNROLL)
+    for first in range(0, steps, UNROLL):
+        factors, fields = _gather(fields, arcs[5], row, total[0].shape[1]), _load_entries(arcs, first + UNROLL, UNROLL)
+        total, _terms = add_terms(total, factors)
+    return total
+
+
+@triton.jit
+def _spread(x: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
+    """A value for each group, in all its slots."""
+    return tl.reshape(tl.broadcast_to(x[:, None, :], [x.shape[0], SIZE, x.shape[1]]), [x.shape[0] * SIZE, x.shape[1]])
+
+
+@triton.jit
 def _sum_within(total: "Scaled", SIZE: tl.constexpr) -> "Scaled":
-    top = spread(tl.max(grouped(total[1], SIZE), 1), SIZE)
-    return spread(tl.sum(grouped(total[0] * tl.exp2(total[1] - top), SIZE), 1), SIZE), top
+    top = _spread(tl.max(grouped(total[1], SIZE), 1), SIZE)
+    return _spread(tl.sum(grouped(total[0] * tl.exp2(total[1] - top), SIZE), 1), SIZE), top
 
 
 @triton.jit
 def _best_within(best: "Scaled", SIZE: tl.constexpr) -> "Scaled":
-    top = spread(tl.max(grouped(best[0], SIZE), 1), SIZE)
-    return top, spread(tl.min(grouped(tl.where(best[0] == top, best[1], INF), SIZE), 1), SIZE)
+    top = _spread(tl.max(grouped(best[0], SIZE), 1), SIZE)
+    return top, _spread(tl.min(grouped(tl.where(best[0] == top, best[1], INF), SIZE), 1), SIZE)
 
 
 @triton.jit
@@ -189,15 +203,13 @@ def _beta_tile(
     following, active = _row(trellis, betas, (t + 1) % ring, team, LANES), t < frames
     final = tl.load(finals + state, state >= 0, -INF)
     total, steps = zero(betas.dtype.element_ty, SLOTS, LANES), arcs[0]
+    row = _row(trellis, betas, t % ring, team, LANES)
     if MODE == BY_PRODUCTS:  # noqa: SIM102
         if (group == RADIX) & (steps > 0):
-            total, steps = sum_by_product(trellis[13:], trellis[10], following, arcs[5], state, active, steps, LEAVING)
-    fields = _load_entries(arcs, 0, UNROLL)
-    for first in range(0, steps, UNROLL):
-        factors, fields = _gather(fields, arcs[5], following, LANES), _load_entries(arcs, first + UNROLL, UNROLL)
-        total, _terms = add_terms(total, factors)
+            total, steps = sum_by_product(trellis, following, row, arcs[5], state, active, steps, LEAVING)
+    total = _sum_steps(arcs, following, total, steps, UNROLL)
     total = settled(scaled.choose(active, _within_groups(_sum_within, total, group), from_weight(final)))
-    store_pairs(_row(trellis, betas, t % ring, team, LANES), state, total, _leads(state, group))
+    store_pairs(row, state, total, _leads(state, group))
     if t == 0:
         _store_totals(trellis, totals, team, _leads(state, group) & (state == 0), to_log(total))
     return next_tile
@@ -243,12 +255,15 @@ def _alpha_tile(
     trellis: "Operands", operands: "Operands", team: tl.tensor, frames: tl.tensor, t: tl.tensor, tile: tl.tensor,
     LANES: tl.constexpr, SLOTS: tl.constexpr, UNROLL: tl.constexpr, MODE: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """A term times its state's beta is an arc's posterior. A slot adds up a run of one label, then counts it."""
+    """A term times its state's beta is an arc's posterior. A slot adds up a run of one label, then counts it.
+
+    The uniform steps are summed first, and need just one posterior.
+    """
     alphas, betas, origin, totals, grad_output, counts, weight_grads, ring, begin, span, vocabulary = operands
     REAL: tl.constexpr = alphas.dtype.element_ty
     WEIGHT_GRADS: tl.constexpr = MODE == WITH_WEIGHTS
     arcs, state, group, next_tile, _finals = _open_tile(trellis, team, tile, t - 1, frames, ENTERING, SLOTS)
-    previous = _row(trellis, alphas, (t + 1) & 1, team, LANES)
+    previous, row = _row(trellis, alphas, (t + 1) & 1, team, LANES), _row(trellis, alphas, t & 1, team, LANES)
     counts += (team * span + (t - 1 - begin)) * vocabulary * LANES
     whole = load_pairs(_row(trellis, origin, t * 0, team, LANES), tl.zeros([1, 1], tl.int32), LANES)
     beta = load_pairs(_row(trellis, betas, t % ring, team, LANES), tl.maximum(state, 0), LANES)
@@ -256,19 +271,16 @@ def _alpha_tile(
     if WEIGHT_GRADS:
         weight_grads += team * (arcs[4] + trellis[10])
         scale = scale_of(totals, grad_output, team * LANES + tl.arange(0, LANES)[None, :], trellis[7]).to(REAL)
-    total, run, run_label = zero(REAL, SLOTS, LANES), tl.zeros([SLOTS, LANES], REAL), tl.zeros([SLOTS, 1], tl.int32)
-    steps = arcs[0]
+    total, steps = zero(REAL, SLOTS, LANES), arcs[0]
     if MODE == BY_PRODUCTS:  # noqa: SIM102
         if (group == RADIX) & (steps > 0):
-            run_label = tl.load(trellis[14] + state, state >= 0, 0)
-            score = tl.load(lane_pointers(arcs[5], run_label * LANES, LANES))
-            total, steps = sum_by_product(
-                trellis[13:], trellis[10], previous, arcs[5], state, t <= frames, steps, ENTERING
-            )
-            total = times_score(total, score)
-            run = posterior_of(total, rest)
-    ahead = _load_entries(arcs, 0, UNROLL)
-    for first in range(0, steps, UNROLL):
+            total, steps = sum_by_product(trellis, previous, row, arcs[5], state, t <= frames, steps, ENTERING)
+    uniform = 0 if WEIGHT_GRADS else tl.where(arcs[6] < steps, arcs[6] // UNROLL * UNROLL, steps)
+    if not WEIGHT_GRADS:
+        total = _sum_steps(arcs, previous, total, uniform, UNROLL)
+    run, run_label = posterior_of(total, rest), _load_entries(arcs, 0, 1)[LABEL]
+    ahead = _load_entries(arcs, uniform, UNROLL)
+    for first in range(uniform, steps, UNROLL):
         fields = ahead
         factors, ahead = _gather(fields, arcs[5], previous, LANES), _load_entries(arcs, first + UNROLL, UNROLL)
         total, terms = add_terms(total, factors)
@@ -282,7 +294,7 @@ def _alpha_tile(
     count(counts, run_label, run, state >= 0)
     total = _within_groups(_sum_within, total, group)
     total = settled((tl.where(t == 0, (state == 0).to(REAL), total[0]), tl.where(t == 0, 0.0, total[1])))
-    store_pairs(_row(trellis, alphas, t & 1, team, LANES), state, total, _leads(state, group))
+    store_pairs(row, state, total, _leads(state, group))
     if WEIGHT_GRADS:
         ending = tl.where(t == frames, posterior_of(total, rest), 0.0)
         _add_gradients(weight_grads + arcs[4] + state, ending, scale, _leads(state, group))

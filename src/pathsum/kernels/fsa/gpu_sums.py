@@ -15,7 +15,7 @@ from pathsum.kernels.fsa import layout
 LEAVING, ENTERING = tl.constexpr(layout.LEAVING), tl.constexpr(layout.ENTERING)
 FIRST_ENTRY, STEPS, GROUP = tl.constexpr(layout.FIRST_ENTRY), tl.constexpr(layout.STEPS), tl.constexpr(layout.GROUP)
 NEXT, HEADER, LABEL = tl.constexpr(layout.NEXT), tl.constexpr(layout.HEADER), tl.constexpr(layout.LABEL)
-MAX_EXPONENT = tl.constexpr(layout.MAX_EXPONENT)
+UNIFORM, MAX_EXPONENT = tl.constexpr(layout.UNIFORM), tl.constexpr(layout.MAX_EXPONENT)
 VECTOR = tl.constexpr(4)
 RADIX = tl.constexpr(8)
 """A group has a power of this many slots, or all of a tile's."""
@@ -93,12 +93,6 @@ def add_terms(total: "Scaled", factors: "tuple[Operands, ...]") -> "tuple[Scaled
 @triton.jit
 def grouped(x: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
     return tl.reshape(x, [x.shape[0] // SIZE, SIZE, x.shape[1]])
-
-
-@triton.jit
-def spread(x: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
-    """A value for each group, in all its slots."""
-    return tl.reshape(tl.broadcast_to(x[:, None, :], [x.shape[0], SIZE, x.shape[1]]), [x.shape[0] * SIZE, x.shape[1]])
 
 
 @triton.jit

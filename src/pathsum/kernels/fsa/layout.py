@@ -16,9 +16,9 @@ from torch import Tensor
 
 LEAVING, ENTERING = range(2)
 """The two orders of the arcs."""
-FIRST_ENTRY, STEPS, GROUP, NEXT, HEADER = range(5)
+FIRST_ENTRY, STEPS, GROUP, NEXT, UNIFORM, HEADER = range(6)
 """A tile's fields. After this header comes each slot's state, or −1. Part p of a row begins with tile p, and goes on to
-each one's NEXT, until that is 0."""
+each one's NEXT, until that is 0. In the first UNIFORM steps, no slot's entering arcs change their label."""
 NEIGHBOUR, LABEL, ARC = range(3)
 """An entry's fields: the state at its other end, its column of the scores, and its number."""
 MAX_EXPONENT = 2.0**100

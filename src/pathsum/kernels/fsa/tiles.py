@@ -18,12 +18,14 @@ from pathsum.kernels.fsa.layout import (
     NEIGHBOUR,
     NEXT,
     STEPS,
+    UNIFORM,
     Chain,
     Tiling,
 )
 
 MIN_DEPTH = 4
 """A state with no more arcs than this always has one slot."""
+EMPTY_HEADER = [field == GROUP for field in range(HEADER)]
 MAX_CELLS_AN_ARC = 8
 """A graph whose matrices are sparser than this is quicker without them."""
 
@@ -72,7 +74,7 @@ def _place_states(degrees: Array, graph_of: Array, tiling: Tiling) -> tuple[Arra
     tile += (tile_counts.cumsum(1) - tile_counts).ravel()[run]
 
     table = np.full((graphs, tile_counts.sum(1).max(), HEADER + slots), -1, np.int32)
-    table[..., STEPS], table[..., GROUP], table[..., NEXT] = 0, 1, 0
+    table[..., :HEADER] = EMPTY_HEADER
     leads = slot == 0
     table[graph_of[leads], tile[leads], STEPS] = steps[leads]
     table[graph_of[leads], tile[leads], GROUP] = group[leads]
@@ -85,13 +87,23 @@ def _place_states(degrees: Array, graph_of: Array, tiling: Tiling) -> tuple[Arra
     return table, tile, slot
 
 
-def _place_arcs(owners: Array, order: Array, graph_of: Array, tiling: Tiling) -> tuple[Array, Array]:
+def _by_label(owners: Array, labels: Array) -> tuple[Array, Array]:
+    """An order by owner and label in which each owner's commonest label is first; and which arcs have another."""
+    order = np.argsort(keys := owners << 30 | labels, kind="stable")
+    sizes = np.diff(np.flatnonzero(np.diff(keys[order], prepend=-1, append=-1)))
+    order = order[np.argsort((owners[order] << 30) - np.repeat(sizes, sizes), kind="stable")]
+    return order, np.flatnonzero(labels != labels[order[starts(np.bincount(owners))[owners]]])
+
+
+def _place_arcs(owners: Array, order: Array, rarer: Array, graph_of: Array, tiling: Tiling) -> tuple[Array, Array]:
     """The table of tiles, and each arc's entry. `order` sorts the arcs by `owners`, and a state's entries keep it."""
     degrees = np.bincount(owners, minlength=len(graph_of))
     table, tile, slot = _place_states(degrees, graph_of, tiling)
     rank = np.empty_like(order)
     rank[order] = np.arange(len(order))
     step, member = np.divmod(rank - starts(degrees)[owners], table[graph_of, tile, GROUP][owners])
+    table[..., UNIFORM] = table[..., STEPS]
+    np.minimum.at(table[..., UNIFORM], (graph_of[owners[rarer]], tile[owners[rarer]]), step[rarer].astype(np.int32))
     return table, (table[graph_of, tile, FIRST_ENTRY] + slot)[owners] + step * tiling.slots + member
 
 
@@ -102,12 +114,12 @@ def plan(arcs: Array, state_counts: Array, arc_counts: Array, tiling: Tiling) ->
     first_state = starts(state_counts)
     leaving, entering = first_state[graph_of_arc] + sources, first_state[graph_of_arc] + destinations
     placed = [
-        _place_arcs(leaving, np.argsort(leaving, kind="stable"), graph_of_state, tiling),
-        _place_arcs(entering, np.argsort(entering << 30 | labels, kind="stable"), graph_of_state, tiling),
+        _place_arcs(leaving, np.argsort(leaving, kind="stable"), leaving[:0], graph_of_state, tiling),
+        _place_arcs(entering, *_by_label(entering, labels), graph_of_state, tiling),
     ]
     width = max(int(table[..., STEPS].sum(1).max()) for table, _ in placed) * tiling.slots
     tiles = np.full((len(graphs), 2, max(table.shape[1] for table, _ in placed), HEADER + tiling.slots), -1, np.int32)
-    tiles[..., :HEADER] = 0, 0, 1, 0
+    tiles[..., :HEADER] = EMPTY_HEADER
     entries = np.zeros((len(graphs), 2, 3, width), np.int32)
     arc, state, states = np.arange(len(labels)), np.arange(len(graph_of_state)), int(state_counts.max())
     weight_index = np.full((len(graphs), 2 * width + states), len(arc) + len(state), np.int32)

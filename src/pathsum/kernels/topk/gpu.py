@@ -19,8 +19,10 @@ TOURNAMENT = 4096
 TOURNAMENT_K = 64
 OVERLAPPED_BLOCK = 1024
 OVERLAPPED_ROWS, OVERLAPPED_BYTES = 128, 100 << 20
-MAX_COMPARISONS = 1 << 29
+MAX_COMPARISONS = 1 << 28
 """To order more winners than this takes, torch's sort is quicker."""
+RADIX_LISTS, RADIX_ELEMENTS = 3 << 19, 1 << 21
+"""A radix selection reads its input six times. With more elements, it first selects among groups."""
 MAXIMA_TILE = (8192, 4)
 """The elements of a program that finds groups' maxima, and its warps."""
 
@@ -164,9 +166,9 @@ def select_tile(plan: Plan, rows: int, warps: int) -> tuple[int, int]:
 
 
 def prefers_radix(plan: Plan, rows: int) -> bool:
-    """Otherwise one program selects for a whole row, which is slow where its lists are long."""
-    longest = max(plan.groups, plan.k << plan.shift)
-    return plan.k > RANKED and longest > 8192
+    """Otherwise one program selects for a whole row, which is slow where few rows have long lists, or k is near all."""
+    lists = plan.groups + (plan.k << plan.shift)
+    return lists > 8192 if plan.shift == 0 else lists * (64 - rows) > RADIX_LISTS
 
 
 def prefers_overlap(plan: Plan, x: Tensor) -> bool:
@@ -184,13 +186,22 @@ def full_alignment(count: int, x: Tensor) -> int:
 def _maxima_config(x: Tensor, shift: int, largest: bool) -> tuple[int, tuple[int, ...]]:
     """The programs that share a row, and their constants."""
     count, group = x.shape[1], 1 << shift
-    groups, align = min(MAXIMA_TILE[0] >> shift, 1024), full_alignment(count, x) if shift else 1
+    groups, align = min(MAXIMA_TILE[0] >> shift, 1024), full_alignment(count, x) if group >= 8 else 1
     return ceil_div(count, groups << shift), (int(largest), groups, group, slice_width(group, align), align)
 
 
 def _maxima(x: Tensor, scratch: Tensor, shift: int, largest: bool) -> None:
     (rows, count), (parts, constants) = x.shape, _maxima_config(x, shift, largest)
     maxima_kernel(rows * parts, MAXIMA_TILE[1], x, scratch, x.stride(0), scratch.stride(0), count, parts, *constants)
+
+
+def _by_radix(x: Tensor, values: Tensor, indices: Tensor, largest: bool, plan: Plan) -> Tensor:
+    if plan.shift < 3 or x.numel() <= RADIX_ELEMENTS:
+        return gpu_radix.select(x, values, indices, largest)
+    maxima, groups = x.new_empty((len(x), plan.groups), dtype=key_dtype(x.dtype)), torch.empty_like(indices)
+    _maxima(x, maxima, plan.shift, largest)
+    gpu_radix.select(maxima, maxima.new_empty(groups.shape), groups, True)
+    return gpu_radix.select(x, values, indices, largest, groups, plan.shift)
 
 
 def topk(x: Tensor, values: Tensor, indices: Tensor, largest: bool) -> Tensor | None:
@@ -209,10 +220,15 @@ def topk(x: Tensor, values: Tensor, indices: Tensor, largest: bool) -> Tensor | 
             rows, 1, x, values, indices, x.stride(0), count, k, int(largest), group, min(4 * align, group), align
         )
         return None
-    shift = group_shift(count, k)
+    shift = group_shift(count, k) or 2 * (k > RANKED and count >= 5 * k)
     plan = Plan(ceil_div(count, 1 << shift), shift, k)
     if prefers_radix(plan, rows):
-        return gpu_radix.select(x, values, indices, largest)
+        keys = _by_radix(x, values, indices, largest, plan)
+        if k > RANKED:
+            return keys
+        for result, ordered in zip((values, indices), gpu_radix.ranked(keys, values, indices), strict=True):
+            result.copy_(ordered)
+        return None
     scratch = x.new_empty((rows, plan.scratch), dtype=key_dtype(x.dtype))
     pointers, sizes = (x, scratch, values, indices), (x.stride(0), plan.scratch, count)
     if prefers_overlap(plan, x):

@@ -4,6 +4,7 @@
 """
 
 import functools
+import math
 
 import numpy as np
 import torch
@@ -176,14 +177,17 @@ def _table(steps: tuple[Step, ...]) -> Array:
 
 
 def prepare(
-    targets: Tensor, input_lengths: Tensor, target_lengths: Tensor, state: TransducerState, config: TransducerConfig
-) -> None:
-    """Fill the state's sizes and scales. A bad utterance's scale is NaN."""
+    targets: Tensor, input_lengths: Tensor, target_lengths: Tensor, state: TransducerState, config: TransducerConfig,
+    alarm: Tensor | None,
+) -> None:  # fmt: skip
+    """Fill the state's sizes and scales. A bad utterance gets a NaN scale, and sets `alarm`."""
     batch, max_frames, nodes, _ = state.norms.shape
     sizes_kernel(
         *map(int64_array, (targets, input_lengths, target_lengths)), array(state.sizes), array(state.scales),
         max_frames, nodes - 1, config.vocabulary, config.blank, len(config.big_blanks), config.share(batch),
     )  # fmt: skip
+    if alarm is not None and math.isnan(array(state.scales).sum()):
+        array(alarm)[0] = 1
 
 
 def _columns(targets: Tensor, config: TransducerConfig) -> tuple[int, int, Array, Array, int, bool]:

@@ -23,7 +23,7 @@ from pathsum.kernels.common.gpu.rows import (
     real,
 )
 from pathsum.kernels.common.gpu.scaled import ZERO
-from pathsum.kernels.common.gpu.targets import inspect_utterance
+from pathsum.kernels.common.gpu.targets import alarm_address, inspect_utterance, ring_if
 from pathsum.kernels.common.layout import negligible_occupancy
 from pathsum.kernels.transducer import layout
 from pathsum.kernels.transducer.gpu_recursion import (
@@ -43,7 +43,7 @@ Spike = tuple[tl.tensor, tl.tensor]
 def sizes_kernel(
     targets: tl.tensor, input_lengths: tl.tensor, target_lengths: tl.tensor, sizes: tl.tensor, scales: tl.tensor,
     max_frames: tl.int32, max_labels: tl.int32, width: tl.int32, vocabulary: tl.int32,
-    blank: tl.int32, big_blanks: tl.int32, share: tl.float64,
+    blank: tl.int32, big_blanks: tl.int32, share: tl.float64, alarm: tl.int64,
 ) -> None:  # fmt: skip
     """A program checks one utterance."""
     b = tl.program_id(0).to(tl.int64)
@@ -54,6 +54,7 @@ def sizes_kernel(
     tl.store(sizes + 2 * b, frames)
     tl.store(sizes + 2 * b + 1, labels)
     tl.store(scales + b, tl.where(bad, float("nan"), real(share, tl.float64)))
+    ring_if(bad, alarm)
 
 
 @triton.jit
@@ -332,15 +333,16 @@ def _sizes(logits: Tensor, targets: Tensor, state: TransducerState, config: Tran
 
 
 def prepare(
-    targets: Tensor, input_lengths: Tensor, target_lengths: Tensor, state: TransducerState, config: TransducerConfig
-) -> None:
-    """Fill the state's sizes and scales. A bad utterance's scale is NaN."""
+    targets: Tensor, input_lengths: Tensor, target_lengths: Tensor, state: TransducerState, config: TransducerConfig,
+    alarm: Tensor | None,
+) -> None:  # fmt: skip
+    """Fill the state's sizes and scales. A bad utterance gets a NaN scale, and sets `alarm`."""
     batch, max_frames, nodes, _ = state.norms.shape
     width = targets.shape[1]
     sizes_kernel(
         batch, 4, targets, input_lengths, target_lengths, state.sizes, state.scales,
         max_frames, min(width, nodes - 1), width, config.vocabulary, config.blank, len(config.big_blanks),
-        config.share(batch),
+        config.share(batch), alarm_address(alarm),
     )  # fmt: skip
 
 

@@ -35,8 +35,7 @@ class _TransducerLoss(LossOperator[TransducerConfig]):
         self, inputs: Tensors, constants: Tensors, batch: TargetBatch, state: Tensors, config: TransducerConfig
     ) -> Tensor:
         state, backend = TransducerState(*state), kernels.load("transducer", inputs[0].device)
-        backend.prepare(*batch.tensors(), state, config)
-        with batch.validating(state.scales):
+        with batch.validating(backend.prepare, state, config):
             _SOURCES[config.source].arc_logprobs(inputs, constants, batch, state, config)
             losses: Tensor = backend.sum_paths(state, config)
             return losses if config.reduction == "none" else losses.sum()

@@ -26,8 +26,7 @@ class _SimpleLoss(LossOperator[TransducerConfig]):
     ) -> Tensor:
         (sides, state), device = _unpack(inputs, state), inputs[0].device
         backend, offsets = kernels.load("transducer", device), inputs[2].contiguous() if len(inputs) > 2 else None
-        backend.prepare(*batch.tensors(), state, config)
-        with batch.validating(state.scales):
+        with batch.validating(backend.prepare, state, config):
             kernels.load("simple", device).arc_logprobs(sides, offsets, constants[0], state, config)
             losses: Tensor = backend.sum_paths(state, config)
             return losses if config.reduction == "none" else losses.sum()

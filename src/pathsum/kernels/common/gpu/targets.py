@@ -2,6 +2,7 @@
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
 
 @triton.jit
@@ -24,3 +25,13 @@ def inspect_utterance(
     bad |= tl.max(wrong) > 0
     frames = tl.minimum(tl.maximum(frames, 0), max_frames).to(tl.int32)
     return frames, tl.where(bad, 0, labels), tl.sum(repeats), bad
+
+
+def alarm_address(word: Tensor | None) -> int:
+    return 0 if word is None else word.data_ptr()
+
+
+@triton.jit
+def ring_if(bad: tl.tensor, alarm: tl.tensor) -> None:
+    """Set the word of an `Alarm`, by its `alarm_address`."""
+    tl.store(alarm.to(tl.int64).to(tl.pointer_type(tl.int32)), 1, bad & (alarm != 0))
