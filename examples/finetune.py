@@ -60,7 +60,7 @@ def main(words=None):
     examples = [(path, tokenize(processor.tokenizer, path, text)) for path, text in read_pairs(options.folder)]
     config = transformers.AutoConfig.from_pretrained(options.model)
     loader = TRANSDUCERS.get(config.model_type, transformers.AutoModelForCTC)
-    model = pathsum.patch(loader.from_pretrained(options.model, dtype=torch.float32))
+    model = pathsum.patch(loader.from_pretrained(options.model, dtype=torch.float32, use_kernels=False))
 
     arguments = transformers.TrainingArguments(
         options.output,

@@ -66,7 +66,7 @@ def test_tiles_and_coarse_grids_change_nothing(device, interpreted, monkeypatch,
             backend = kernels.load("lines", device)
             for name, value in {"TILE_FRAMES": 8, "TILE_LANES": 16, "BORDER_BYTES": border_bytes}.items():
                 patch.setattr(backend, name, value)
-            patch.setattr(backend, "WINDOW", 3, raising=False)
+            patch.setattr(backend, "WINDOW", (3, 2), raising=False)
             patch.setattr(layout, "PARTS", parts)
             assert pathsum.align_lines(scores.to(device), lines, **OPTIONS) == whole
             assert not any(whole.spoken[2:6])

@@ -70,6 +70,11 @@ def test_a_model_that_cannot_serve_is_named(tmp_path):
         speech.Aligner(tmp_path)
 
 
+def test_no_kernels_are_taken_from_the_hub(tmp_path):
+    """transformers would fetch and run them unasked."""
+    assert not load(models.saved(models.letter_model, tmp_path), None).network.use_kernels
+
+
 def test_a_model_of_another_kind_is_refused_by_name(tmp_path):
     models.transformers.WhisperConfig().save_pretrained(tmp_path)
     with pytest.raises(ValueError, match="is a whisper model, which pathsum cannot run"):

@@ -44,8 +44,9 @@ class Envelope:
             self._rest = block[steps.size :].copy()
             if len(steps):
                 steps *= self._window
-                squares = torch.view_as_real(torch.fft.rfft(torch.from_numpy(steps))).flatten(1).square_().numpy()
+                parts = torch.fft.rfft(torch.from_numpy(steps)).numpy().view(np.float32)
                 with np.errstate(over="ignore"):
+                    squares = np.square(parts, out=parts)
                     self._powers += np.add.reduceat(squares, self._bounds, axis=1)[:, :-1].tobytes()
 
     def follow(self, pieces: Generator[Samples, None, Result]) -> Generator[Samples, None, Result]:

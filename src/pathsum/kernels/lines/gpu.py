@@ -11,10 +11,10 @@ from pathsum.kernels.lines import layout
 from pathsum.kernels.lines.layout import Block, Trellis
 
 TILE_FRAMES = 256
-TILE_LANES = 128
-WARPS = 1
-WINDOW = 32
-"""So many tiles each way behind the cursor are replayed at once. The path needs only a few of them."""
+TILE_LANES = 256
+WARPS = 4
+WINDOW = 32, 16
+"""So many tiles above and to the left of the cursor are replayed at once. The path needs only a few of them."""
 BORDER_BYTES = 2 << 30
 
 TOKEN = tl.constexpr(layout.TOKEN)
@@ -162,7 +162,7 @@ def sweep(trellis: Trellis, block: Block) -> None:
 
 def backtrace(trellis: Trellis, block: Block, cursor: Tensor, states: Tensor) -> None:
     """Write some more states of the path through a block that has every border, and move the cursor."""
-    down, across = min(ceil_div(block.end - block.start, TILE_FRAMES), WINDOW), min(block.rows.shape[1], WINDOW)
+    down, across = map(min, WINDOW, (ceil_div(block.end - block.start, TILE_FRAMES), block.rows.shape[1]))
     backptrs = cursor.new_empty(down * across * TILE_FRAMES * TILE_LANES, dtype=torch.int8)
     borders, sizes = (block.rows, block.edges), _sizes(trellis, block)
     replay_kernel(down * across, WARPS, *trellis, *borders, backptrs, cursor, *sizes, across, TILE_LANES)

@@ -21,7 +21,7 @@ OVERLAPPED_BLOCK = 1024
 OVERLAPPED_ROWS, OVERLAPPED_BYTES = 128, 100 << 20
 MAX_COMPARISONS = 1 << 28
 """To order more winners than this takes, torch's sort is quicker."""
-RADIX_LISTS, RADIX_ELEMENTS = 3 << 19, 1 << 21
+RADIX_ELEMENTS = 1 << 21
 """A radix selection reads its input six times. With more elements, it first selects among groups."""
 MAXIMA_TILE = (8192, 4)
 """The elements of a program that finds groups' maxima, and its warps."""
@@ -165,10 +165,12 @@ def select_tile(plan: Plan, rows: int, warps: int) -> tuple[int, int]:
     return (4096, 16) if rows <= 256 and longest > 8192 else (1024, warps)
 
 
-def prefers_radix(plan: Plan, rows: int) -> bool:
+def prefers_radix(plan: Plan, x: Tensor) -> bool:
     """Otherwise one program selects for a whole row, which is slow where few rows have long lists, or k is near all."""
     lists = plan.groups + (plan.k << plan.shift)
-    return lists > 8192 if plan.shift == 0 else lists * (64 - rows) > RADIX_LISTS
+    if plan.shift == 0:
+        return lists > 8192
+    return lists * (64 - len(x)) > (3 << 19 if x.numel() <= RADIX_ELEMENTS else 1 << 23)
 
 
 def prefers_overlap(plan: Plan, x: Tensor) -> bool:
@@ -222,7 +224,7 @@ def topk(x: Tensor, values: Tensor, indices: Tensor, largest: bool) -> Tensor | 
         return None
     shift = group_shift(count, k) or 2 * (k > RANKED and count >= 5 * k)
     plan = Plan(ceil_div(count, 1 << shift), shift, k)
-    if prefers_radix(plan, rows):
+    if prefers_radix(plan, x):
         keys = _by_radix(x, values, indices, largest, plan)
         if k > RANKED:
             return keys

@@ -71,7 +71,7 @@ def radix_kernel(
     histograms, counts = finished + COUNTER, finished + COUNTER + BYTES * BINS
     begin, end = part * span, tl.minimum(part * span + span, k << group_shift if GATHERED else count)
     source = x + row * stride, groups + row * k, group_shift, end, count, flip
-    wait_for(finished, done * parts)
+    wait_for(finished, done * parts, True)
     prefix, shift, tied, wanted = _narrow(histograms, tl.minimum(done, BYTES), k, keys.dtype.element_ty, BYTES)
     if done < BYTES:
         if tied > wanted:

@@ -49,11 +49,12 @@ def config_of(name: str) -> Any:
 
 
 def pretrained_network(name: str, auto_class: Any, task: str) -> Any:
-    """In float32. No code of the model's own is run."""
+    """In float32. No code is fetched or run: neither the model's own, nor the Hub's kernels."""
     with loading(name):
         network, report = auto_class.from_pretrained(
-            name, use_safetensors=True, trust_remote_code=False, dtype=torch.float32, output_loading_info=True
-        )
+            name, use_safetensors=True, trust_remote_code=False, use_kernels=False, dtype=torch.float32,
+            output_loading_info=True,
+        )  # fmt: skip
     if missing := sorted(key for key in report["missing_keys"] if "masked_spec_embed" not in key):
         raise ValueError(f"model {name}: is not trained for {task}: it has no weights for {missing[0]}")
     return network.eval()

@@ -8,10 +8,14 @@ COUNTER = tl.constexpr(32)
 
 
 @triton.jit
-def wait_for(counter: tl.tensor, least: tl.tensor) -> None:
-    """An acquire empties the processor's cache, so only the last look is one. Triton would drop it outside a loop."""
-    while tl.atomic_add(counter, 0, sem="relaxed") < least:
-        pass
+def wait_for(counter: tl.tensor, least: tl.tensor, SHARES_CACHE: tl.constexpr) -> None:
+    """An acquire empties the processor's cache. If other programs use that, only the last look is one.
+
+    Triton would drop the acquire outside a loop.
+    """
+    if SHARES_CACHE:
+        while tl.atomic_add(counter, 0, sem="relaxed") < least:
+            pass
     while tl.atomic_add(counter, 0, sem="acquire") < least:
         pass
     tl.debug_barrier()
