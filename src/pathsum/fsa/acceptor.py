@@ -239,10 +239,6 @@ class Fsa:
         _check_format(format)
         return convert.to_text(to_host(self), format)
 
-    def to_dot(self, tokens: Symbols | None = None) -> str:
-        """The graph in Graphviz's language. `tokens` names the labels."""
-        return drawing.to_dot(to_host(self), as_table("tokens", tokens) or {})
-
     def draw(self, path: str | os.PathLike[str], tokens: Symbols | None = None, *, overwrite: bool = False) -> None:
         """Write a .dot file, or through Graphviz's program `dot` a .svg, .png or .pdf."""
         data = drawing.render(to_host(self), as_table("tokens", tokens) or {}, Path(path).suffix[1:].lower())

@@ -17,7 +17,7 @@ def _caption(name: object, weight: float) -> str:
     return '"' + text.replace("\\", "\\\\").replace('"', '\\"').replace("&", "&amp;") + '"'
 
 
-def to_dot(arcs: Arcs, tokens: Mapping[int, str]) -> str:
+def _as_dot(arcs: Arcs, tokens: Mapping[int, str]) -> str:
     lines = ["digraph {", "  rankdir=LR", "  node [shape=circle]"]
     for state, weight in enumerate(arcs.finals.tolist()):
         looks = ", shape=doublecircle" * (weight != -np.inf) + ", style=bold" * (state == 0)
@@ -34,14 +34,14 @@ def can_render(arcs: Arcs) -> bool:
 
 def render(arcs: Arcs, tokens: Mapping[int, str], format: str) -> bytes:
     if format in ("dot", "gv"):
-        return to_dot(arcs, tokens).encode()
+        return _as_dot(arcs, tokens).encode()
     if format not in ("svg", "png", "pdf"):
         raise ValueError(f"a drawing's name must end in .svg, .png, .pdf or .dot, not {'.' * bool(format) + format!r}")
     if max(len(arcs.labels), len(arcs.finals)) > MAX_DRAWN:
         raise ValueError(f"a picture may have {MAX_DRAWN:,} states and as many arcs: write a larger graph as .dot")
     if shutil.which("dot") is None:
         raise RuntimeError("a picture needs Graphviz's program dot: install graphviz, or write the graph as .dot")
-    done = subprocess.run(["dot", f"-T{format}"], input=to_dot(arcs, tokens).encode(), capture_output=True)
+    done = subprocess.run(["dot", f"-T{format}"], input=_as_dot(arcs, tokens).encode(), capture_output=True)
     if done.returncode:
         raise RuntimeError(f"Graphviz failed: {done.stderr.decode(errors='replace').strip()}")
     return done.stdout
