@@ -71,17 +71,18 @@ def trace_kernel(
 
 
 class Shape(NamedTuple):
-    """A program's block, the steps that it has in flight, and how many such programs a processor runs."""
+    """A program's block, the elements of a thread, the steps in flight, and how many such programs a processor runs."""
 
     lanes: int
     slots: int
+    per_thread: int
     unroll: int
     resident: int
 
 
-ALONE = Shape(1, 512, 4, 2)
-SHARING = Shape(16, 128, 2, 1)
-DENSE = Shape(16, 128, 2, 1)
+ALONE = Shape(1, 512, 1, 4, 2)
+SHARING = Shape(16, 128, VECTOR.value, 2, 1)
+DENSE = Shape(16, 128, 2 * VECTOR.value, 2, 1)
 """A tile of 16 states and 16 lanes is the least that tensor cores multiply."""
 MAX_ARCS_ALONE = 16_384
 """A larger graph is split among programs."""
@@ -154,7 +155,7 @@ def _launch(
         *scores.stride()[:2], lengths.shape[0], max_frames, graphs, trellis.tables.num_states, tile_count, width,
         parts, *sizes,
     )  # fmt: skip
-    warps = slots * max(lanes // VECTOR.value, 1) // 32
+    warps = slots * lanes // shape.per_thread // 32
     kernel(programs, warps, *arguments, lanes, slots, shape.unroll, parts > 1, (BY_PRODUCTS if matrix else mode).value)
 
 

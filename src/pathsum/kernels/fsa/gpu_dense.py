@@ -24,7 +24,7 @@ from pathsum.kernels.fsa.gpu_sums import (
     times_score,
 )
 
-WARPS = tl.constexpr(16)
+WARPS = tl.constexpr(8)
 PITCH = tl.constexpr(layout.MATRIX_PITCH)
 LEAST_SUM = tl.constexpr(2.0**-60)
 """Each term that underflows is below 2**-100, with the largest weight that a matrix may hold."""
