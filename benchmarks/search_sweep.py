@@ -15,7 +15,7 @@ from pathsum import fsa
 from pathsum.search import CTCDecoder
 
 CASES = {
-    "CTC graphs, labels": [8, 80, 255, 256, 800],
+    "CTC graphs, labels": [8, 80, 255, 256, 1023, 1024],
     "sparse graph, states": [100, 1800, 1900, 25_000, 250_000],
     "sparse graph, batch": [1, 3, 4, 16, 17, 64, 320],
     "bigram, tokens": [30, 90, 92, 250, 500, 1500],
@@ -27,7 +27,7 @@ CASES = {
     "TDT search, frames": [20, 200, 2000],
     "TDT search, batch": [1, 16, 33, 160, 1600],
 }
-SECONDS, MAX_REPEATS = 0.2, 5
+SECONDS, MAX_REPEATS = 1.0, 5
 
 
 def ctc_graphs(device, labels):

@@ -85,6 +85,13 @@ def test_a_target_of_several_tiles(device, regime):
     check_against_float64(torch.randn(1, 22, 40), [22], ctc_graphs([list(range(1, 21))]), device)
 
 
+@pytest.mark.parametrize(("labels", "wildcard"), [(300, None), (520, None), (300, 4)])
+def test_targets_of_more_states_than_a_program_has_threads(native, labels, wildcard):
+    given, frames = (torch.randint(1, 4, (2, labels)), [labels, 3]), 3 * labels // 2
+    graphs = wildcard_graphs(*given, wildcard=wildcard) if wildcard else ctc_graphs(*given)
+    check_against_float64(torch.randn(2, frames, 5), [frames, 9], graphs, native, max_memory=2**30 * (labels > 300))
+
+
 @pytest.mark.slow
 def test_long_targets_with_wildcards(native, regime):
     graphs = wildcard_graphs(torch.randint(1, 4, (2, 1000)), [1000, 3], wildcard=4, wrong_weight=-1.0)

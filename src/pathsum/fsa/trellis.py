@@ -116,16 +116,19 @@ def make_trellis(
 ) -> Trellis:
     """With `sets_alarm`, the thread's `Alarm` tells whether targets and lengths were bad.
 
-    `by_arcs` is for a pass that must see each arc's term, which a `Matrix` hides.
+    `by_arcs` is for a pass that must see each arc's term, which a `Matrix` and a `Chain` hide.
     """
     backend, lengths = kernels.load("fsa", device := scores.device), lengths.contiguous()
     lanes, chain = graphs.team_size(scores), None
     matrix = _matrix_of(graphs, device) if backend.takes_matrix(lanes, working_dtype(scores)) and not by_arcs else None
-    tiling = backend.tiling(lanes, scores.shape[0], graphs.num_arcs(), device, matrix is not None)
+    if graphs.weights is None and not by_arcs and (tiling := backend.chain_tiling(graphs.num_states())):
+        chain = graphs.chain()
+    else:
+        tiling = backend.tiling(lanes, scores.shape[0], graphs.num_arcs(), device, matrix is not None)
     if graphs.target_lengths is not None:
-        alarm, chain = Alarm.of(device) if sets_alarm else None, graphs.chain()
+        alarm = Alarm.of(device) if sets_alarm else None
         targets = graphs.table.contiguous(), graphs.target_lengths.contiguous()
-        tables = backend.chain_tables(scores, lengths, *targets, chain, tiling, alarm and alarm.word)
+        tables = backend.chain_tables(scores, lengths, *targets, chain or graphs.chain(), tiling, alarm and alarm.word)
         if alarm:
             alarm.mark()
     else:

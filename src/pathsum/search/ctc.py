@@ -1,6 +1,5 @@
 """CTC prefix beam search, with a language model, a lexicon and boosted phrases."""
 
-import functools
 import math
 import warnings
 from collections.abc import Iterable
@@ -198,17 +197,18 @@ class CTCStream:
         """`last` is what the final chunk adds to the paths."""
         beams, paths, vocabulary = self._beams, list(self._paths), self._decoder.vocabulary
         scores = np.logaddexp(beams["blank_score"], beams["token_score"]) + beams["fusion_score"]
-        ends_in_token = beams["token_score"] > beams["blank_score"]
+        ends_in_token, size = beams["token_score"] > beams["blank_score"], beams.shape[1]
 
-        def rows(b: int, slot: int) -> Rows:
+        def rows(number: int) -> Rows:
+            b, slot = divmod(number, size)
             if last is None:
                 return paths[b][2 * slot + bool(ends_in_token[b, slot])].rows()
             return _followed(paths[b], last.summaries[b, slot, 0].tolist(), last.tokens[b, slot, 0]).rows()
 
-        deferred, partial, orders = TimedHypothesis.deferred, functools.partial, (-scores).argsort(kind="stable")
+        deferred, orders = TimedHypothesis.deferred, (-scores).argsort(kind="stable")
         return [
-            [deferred(partial(rows, b, slot), row[slot], vocabulary) for slot in order if row[slot] > -math.inf]
-            or [_without_last_word(deferred(partial(rows, b, 0), row[0], vocabulary), vocabulary)]
+            [deferred(rows, b * size + slot, row[slot], vocabulary) for slot in order if row[slot] > -math.inf]
+            or [_without_last_word(deferred(rows, b * size, row[0], vocabulary), vocabulary)]
             for b, (row, order) in enumerate(zip(scores.tolist(), orders.tolist(), strict=True))
         ]
 

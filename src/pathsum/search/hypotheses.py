@@ -40,15 +40,16 @@ class TimedHypothesis:
 
     @staticmethod
     def deferred(
-        rows: Callable[[], NDArray[np.int32]], score: float, vocabulary: Vocabulary | None
+        rows: Callable[[int], NDArray[np.int32]], number: int, score: float, vocabulary: Vocabulary | None
     ) -> "TimedHypothesis":
         """One whose lists are made when they are first read: making them all would take longer than a search.
 
-        `rows()` has a row for each token, with the four fields. The confidence is a float32's bits.
+        `rows(number)` has a row for each token, with the four fields. The confidence is a float32's bits. A search's
+        hypotheses share `rows`, because the garbage collector's time grows with their objects.
         """
         hypothesis = object.__new__(TimedHypothesis)
         fields = hypothesis.__dict__
-        fields["_rows"], fields["score"], fields["vocabulary"] = rows, score, vocabulary
+        fields["_rows"], fields["_number"], fields["score"], fields["vocabulary"] = rows, number, score, vocabulary
         return hypothesis
 
     if not TYPE_CHECKING:
@@ -56,7 +57,7 @@ class TimedHypothesis:
         def __getattr__(self, name: str) -> Any:
             if name not in _PER_TOKEN or "_rows" not in vars(self):
                 raise AttributeError(f"'TimedHypothesis' object has no attribute {name!r}")
-            column = self._rows()[:, _PER_TOKEN.index(name)]
+            column = self._rows(self._number)[:, _PER_TOKEN.index(name)]
             return vars(self).setdefault(name, (column.view(np.float32) if name == "confidences" else column).tolist())
 
     def __getstate__(self) -> dict[str, Any]:

@@ -329,6 +329,10 @@ def takes_matrix(lanes: int, dtype: torch.dtype) -> bool:
     return False
 
 
+def chain_tiling(states: int) -> Tiling | None:
+    return None
+
+
 def tiling(lanes: int, batch: int, arcs: int, device: torch.device, is_dense: bool) -> Tiling:
     return Tiling(WIDTH, 1, (1,)) if lanes > 1 else Tiling(1, WIDTH, (1, WIDTH))
 

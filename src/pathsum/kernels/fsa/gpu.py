@@ -86,6 +86,8 @@ DENSE = Shape(16, 128, 2 * VECTOR.value, 2, 1)
 """A tile of 16 states and 16 lanes is the least that tensor cores multiply."""
 MAX_ARCS_ALONE = 16_384
 """A larger graph is split among programs."""
+MAX_CHAIN_STATES, CHAIN_WARPS = 2048, 16
+"""A target's graph of up to so many states is summed as one tile, in registers."""
 MIN_SHARING = 4
 """Fewer utterances than this walk a shared graph one by one."""
 
@@ -104,12 +106,16 @@ def _shape(lanes: int, is_dense: bool) -> Shape:
     return DENSE if is_dense else SHARING if lanes > 1 else ALONE
 
 
+def chain_tiling(states: int) -> Tiling | None:
+    return Tiling(1, power_of_two(states, 128, MAX_CHAIN_STATES), (1,)) if states <= MAX_CHAIN_STATES else None
+
+
 def tiling(lanes: int, batch: int, arcs: int, device: torch.device, is_dense: bool) -> Tiling:
     """In a dense graph, the states with groups are summed by products."""
     shape, slots, parts = _shape(lanes, is_dense), power_of_two(ceil_div(arcs, 3), 128, ALONE.slots), 1
     if arcs > MAX_ARCS_ALONE:
         # The teams' parts fill the GPU. Rounding keeps changing batches to a few layouts of a graph.
-        share = processors(device) * shape.resident // power_of_two(ceil_div(batch, lanes), 1, 64)
+        share = processors(device) * shape.resident // power_of_two(ceil_div(batch, lanes) // 2 + 1, 1, 64)
         slots, parts = shape.slots, max(min(share, ceil_div(arcs, 8 * shape.slots)), 2)
     groups = *(size for size in (1, RADIX.value, RADIX.value**2) if size < slots), slots
     return Tiling(lanes, slots, groups[:2] if is_dense else groups, parts)
@@ -134,7 +140,7 @@ def chain_tables(
         scores.new_empty((batch, 2 * width + states), dtype=working_dtype(scores)),
     )
     chain_kernel(
-        batch * count, 4, targets, target_lengths, lengths, *tables, max_labels, max_frames, vocabulary, count,
+        batch * count, 4 if slots <= 512 else CHAIN_WARPS, targets, target_lengths, lengths, *tables, max_labels, max_frames, vocabulary, count,
         tiling.parts, *chain, alarm_address(alarm), chain.period, slots,
     )  # fmt: skip
     return tables
@@ -159,22 +165,18 @@ def _launch(
     kernel(programs, warps, *arguments, lanes, slots, shape.unroll, parts > 1, (BY_PRODUCTS if matrix else mode).value)
 
 
-def _is_short_chain(trellis: Trellis) -> bool:
-    return trellis.chain is not None and trellis.tables.tiles.shape[2] == 1
-
-
 def _launch_chain(kernel: Kernel, trellis: Trellis, tensors: tuple[Tensor, ...], sizes: tuple[int, ...]) -> None:
     scores, lengths, tables, tiling, _, chain = trellis
     assert chain is not None
     kernel(
-        len(scores), max(tiling.slots // 32, 1), scores, lengths, tables.entries, tables.weights, *tensors,
+        len(scores), min(tiling.slots // 32, CHAIN_WARPS), scores, lengths, tables.entries, tables.weights, *tensors,
         *scores.stride()[:2], scores.shape[1], tables.num_states, *sizes, chain.period, tiling.slots,
     )  # fmt: skip
 
 
 def sum_backward(trellis: Trellis, betas: Tensor, totals: Tensor, first: int, last: int) -> None:
     """Fill beta's rows from `last` down to `first`. Row 0 gives the totals."""
-    if _is_short_chain(trellis):
+    if trellis.chain:
         _launch_chain(chain_backward_kernel, trellis, (betas, totals), (first, last, betas.shape[0]))
     else:
         _launch(backward_kernel, trellis, (betas, totals), (first, last, betas.shape[0]), PLAIN)
@@ -201,7 +203,7 @@ def sum_forward(
     (batch, max_frames, vocabulary), lanes, teams = gradient.shape, trellis.tiling.lanes, trellis.scores.shape[0]
     counts = gradient.new_zeros((teams, end - begin, vocabulary * lanes), dtype=torch.int64)
     sizes = begin, end, betas.shape[0], vocabulary
-    if _is_short_chain(trellis):
+    if trellis.chain:
         _launch_chain(chain_forward_kernel, trellis, (alphas, betas, posteriors.origin, counts), sizes)
     else:
         mode = WITH_WEIGHTS if posteriors.weight_grads.numel() else PLAIN

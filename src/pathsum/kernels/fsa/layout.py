@@ -97,6 +97,7 @@ class Trellis(NamedTuple):
     tiling: Tiling
     matrix: Matrix | None
     chain: Chain | None
+    """The rule of the graphs, if the back end has a `chain_tiling` for them."""
 
 
 class Posteriors(NamedTuple):

@@ -1,6 +1,6 @@
 """A batch's hypotheses and their history, which live on the host between chunks."""
 
-import functools
+import itertools
 import math
 from typing import Protocol
 
@@ -95,14 +95,13 @@ class HostBeams:
         paths, offsets = kernels.on_host("transducer_search.cpu_history").trace(
             self.history, owners, last_entries, self.blank, 0 if with_blanks else self.blanks
         )
-        spans = map(slice, offsets[:-1].tolist(), offsets[1:].tolist())
-        return [
-            [
-                TimedHypothesis.deferred(functools.partial(paths.__getitem__, span), score, self.vocabulary)
-                for (score, _), span in zip(beam, spans, strict=False)
-            ]
-            for beam in ranked
-        ]
+
+        def rows(number: int) -> NDArray[np.int32]:
+            found: NDArray[np.int32] = paths[offsets[number] : offsets[number + 1]]
+            return found
+
+        numbers, deferred = itertools.count(), TimedHypothesis.deferred
+        return [[deferred(rows, next(numbers), score, self.vocabulary) for score, _ in beam] for beam in ranked]
 
     def best_steps(self) -> list[list[tuple[int, int]]]:
         """Blanks of one frame fill the gaps between the history's entries."""
