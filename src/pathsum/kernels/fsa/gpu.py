@@ -140,8 +140,8 @@ def chain_tables(
         scores.new_empty((batch, 2 * width + states), dtype=working_dtype(scores)),
     )
     chain_kernel(
-        batch * count, 4 if slots <= 512 else CHAIN_WARPS, targets, target_lengths, lengths, *tables, max_labels, max_frames, vocabulary, count,
-        tiling.parts, *chain, alarm_address(alarm), chain.period, slots,
+        batch * count, 4 if slots <= 512 else CHAIN_WARPS, targets, target_lengths, lengths, *tables, max_labels,
+        max_frames, vocabulary, count, tiling.parts, *chain, alarm_address(alarm), chain.period, slots,
     )  # fmt: skip
     return tables
 
