@@ -197,7 +197,7 @@ class CTCStream:
         """`last` is what the final chunk adds to the paths."""
         beams, paths, vocabulary = self._beams, list(self._paths), self._decoder.vocabulary
         scores = np.logaddexp(beams["blank_score"], beams["token_score"]) + beams["fusion_score"]
-        ends_in_token, size = beams["token_score"] > beams["blank_score"], beams.shape[1]
+        ends_in_token, size = beams["token_score"] > beams["blank_score"], self._decoder.beam_size
 
         def rows(number: int) -> Rows:
             b, slot = divmod(number, size)
