@@ -54,7 +54,6 @@ def _sweep(
 
     Without SPLIT a program owns a team. With it, programs take turns from a counter. A turn is one part of one team's
     row, and waits for that team's row before, whose turns were all taken earlier. Other teams fill the wait.
-    VISIT does the waiting, at its `gate`, once it has asked for all that does not depend on that row.
     """
     lengths, batch, max_frames, tile_count = trellis[1], trellis[7], trellis[8], trellis[11]
     counters, first, last, parts = schedule
@@ -64,16 +63,14 @@ def _sweep(
         while turn < (last - first + 1) * teams * parts:
             done, team = turn // (teams * parts), turn // parts % teams
             frames, finished = frames_of(lengths, team, batch, max_frames, LANES), counters + (team + 1) * COUNTER
-            t, awaited = last - done if SIDE == LEAVING else first + done, done * parts
+            wait_for(finished, done * parts, LANES == 1)  # A program of many lanes fills its processor.
+            t = last - done if SIDE == LEAVING else first + done
             tile, more = turn % parts, turn % parts < tile_count
-            if not more:
-                _pass((finished, awaited), LANES)
             while more:
-                place = team.to(tl.int64), frames, t, tile, (finished, awaited)
-                tile, awaited = VISIT(trellis, operands, place, LANES, SLOTS, UNROLL, MODE), awaited * 0
+                tile = VISIT(trellis, operands, team.to(tl.int64), frames, t, tile, LANES, SLOTS, UNROLL, MODE)
                 more = tile > 0
-            turn = tl.atomic_add(counters, 1, sem="relaxed")
             announce(finished)
+            turn = tl.atomic_add(counters, 1, sem="relaxed")
     else:
         team = tl.program_id(0)
         frames = frames_of(lengths, team, batch, max_frames, LANES)
@@ -82,17 +79,9 @@ def _sweep(
             t = last - done if SIDE == LEAVING else first + done
             tile, more = done * 0, done >= 0
             while more:
-                place = team.to(tl.int64), frames, t, tile, (counters, tile * 0)
-                tile = VISIT(trellis, operands, place, LANES, SLOTS, UNROLL, MODE)
+                tile = VISIT(trellis, operands, team.to(tl.int64), frames, t, tile, LANES, SLOTS, UNROLL, MODE)
                 more = tile > 0
             tl.debug_barrier()
-
-
-@triton.jit
-def _pass(gate: "Operands", LANES: tl.constexpr) -> None:
-    """A program of many lanes has its processor to itself."""
-    if gate[1] > 0:
-        wait_for(gate[0], gate[1], LANES == 1)
 
 
 @triton.jit
@@ -157,10 +146,8 @@ def _gather(fields: "Operands", scores: tl.tensor, row: tl.tensor, LANES: tl.con
 
 
 @triton.jit
-def _sum_steps(
-    arcs: "Operands", fields: "Operands", row: tl.tensor, total: "Scaled", steps: tl.tensor, UNROLL: tl.constexpr
-) -> "Scaled":
-    """`fields` are the first entries."""
+def _sum_steps(arcs: "Operands", row: tl.tensor, total: "Scaled", steps: tl.tensor, UNROLL: tl.constexpr) -> "Scaled":
+    fields = _load_entries(arcs, 0, UNROLL)
     for first in range(0, steps, UNROLL):
         factors, fields = _gather(fields, arcs[5], row, total[0].shape[1]), _load_entries(arcs, first + UNROLL, UNROLL)
         total, _terms = add_terms(total, factors)
@@ -208,44 +195,37 @@ def _store_totals(
 
 @triton.jit
 def _beta_tile(
-    trellis: "Operands", operands: "Operands", place: "Operands",
+    trellis: "Operands", operands: "Operands", team: tl.tensor, frames: tl.tensor, t: tl.tensor, tile: tl.tensor,
     LANES: tl.constexpr, SLOTS: tl.constexpr, UNROLL: tl.constexpr, MODE: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     betas, totals, ring = operands
-    team, frames, t, tile, gate = place
     arcs, state, group, next_tile, finals = _open_tile(trellis, team, tile, t, frames, LEAVING, SLOTS)
     following, active = _row(trellis, betas, (t + 1) % ring, team, LANES), t < frames
     final = tl.load(finals + state, state >= 0, -INF)
     total, steps = zero(betas.dtype.element_ty, SLOTS, LANES), arcs[0]
-    row, fields = _row(trellis, betas, t % ring, team, LANES), _load_entries(arcs, 0, UNROLL)
-    _pass(gate, LANES)
-    if MODE == BY_PRODUCTS:
+    row = _row(trellis, betas, t % ring, team, LANES)
+    if MODE == BY_PRODUCTS:  # noqa: SIM102
         if (group == RADIX) & (steps > 0):
             total, steps = sum_by_product(trellis, following, row, arcs[5], state, active, steps, LEAVING)
-        fields = _load_entries(arcs, 0, UNROLL)  # A product leaves no registers to hold them.
-    total = _sum_steps(arcs, fields, following, total, steps, UNROLL)
+    total = _sum_steps(arcs, following, total, steps, UNROLL)
     total = settled(scaled.choose(active, _within_groups(_sum_within, total, group), from_weight(final)))
     store_pairs(row, state, total, _leads(state, group))
     if t == 0:
-        tl.debug_barrier()
-        whole = to_log(load_pairs(row, tl.zeros([1, 1], tl.int32), LANES))
-        _store_totals(trellis, totals, team, tl.max((state == 0).to(tl.int32)) > 0, whole)
+        _store_totals(trellis, totals, team, _leads(state, group) & (state == 0), to_log(total))
     return next_tile
 
 
 @triton.jit
 def _viterbi_tile(
-    trellis: "Operands", operands: "Operands", place: "Operands",
+    trellis: "Operands", operands: "Operands", team: tl.tensor, frames: tl.tensor, t: tl.tensor, tile: tl.tensor,
     LANES: tl.constexpr, SLOTS: tl.constexpr, UNROLL: tl.constexpr, _: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """NaN counts as +inf, and a tie goes to the first entry."""
     rows, totals, ring = operands
-    team, frames, t, tile, gate = place
     arcs, state, group, next_tile, finals = _open_tile(trellis, team, tile, t, frames, LEAVING, SLOTS)
     following, active = _row(trellis, rows, (t + 1) % ring, team, LANES), t < frames
     best, choice = tl.full([SLOTS, LANES], -INF, tl.float64), tl.zeros([SLOTS, LANES], tl.int32)
     fields = _load_entries(arcs, 0, UNROLL)
-    _pass(gate, LANES)
     for first in range(0, arcs[0], UNROLL):
         factors, fields = _gather(fields, arcs[5], following, LANES), _load_entries(arcs, first + UNROLL, UNROLL)
         for i in tl.static_range(UNROLL):
@@ -272,7 +252,7 @@ def _add_gradients(gradients: tl.tensor, posterior: tl.tensor, scale: tl.tensor,
 
 @triton.jit
 def _alpha_tile(
-    trellis: "Operands", operands: "Operands", place: "Operands",
+    trellis: "Operands", operands: "Operands", team: tl.tensor, frames: tl.tensor, t: tl.tensor, tile: tl.tensor,
     LANES: tl.constexpr, SLOTS: tl.constexpr, UNROLL: tl.constexpr, MODE: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """A term times its state's beta is an arc's posterior. A slot adds up a run of one label, then counts it.
@@ -280,7 +260,6 @@ def _alpha_tile(
     The uniform steps are summed first, and need just one posterior.
     """
     alphas, betas, origin, totals, grad_output, counts, weight_grads, ring, begin, span, vocabulary = operands
-    team, frames, t, tile, gate = place
     REAL: tl.constexpr = alphas.dtype.element_ty
     WEIGHT_GRADS: tl.constexpr = MODE == WITH_WEIGHTS
     arcs, state, group, next_tile, _finals = _open_tile(trellis, team, tile, t - 1, frames, ENTERING, SLOTS)
@@ -288,21 +267,19 @@ def _alpha_tile(
     counts += (team * span + (t - 1 - begin)) * vocabulary * LANES
     whole = load_pairs(_row(trellis, origin, t * 0, team, LANES), tl.zeros([1, 1], tl.int32), LANES)
     beta = load_pairs(_row(trellis, betas, t % ring, team, LANES), tl.maximum(state, 0), LANES)
+    rest = beta[0] * tl.where((whole[1] > ZERO) & (t <= frames), 1 / whole[0], 0.0), beta[1] - whole[1]
     if WEIGHT_GRADS:
         weight_grads += team * (arcs[4] + trellis[10])
         scale = scale_of(totals, grad_output, team * LANES + tl.arange(0, LANES)[None, :], trellis[7]).to(REAL)
-    total, steps, opening = zero(REAL, SLOTS, LANES), arcs[0], _load_entries(arcs, 0, UNROLL)
-    _pass(gate, LANES)
-    if MODE == BY_PRODUCTS:
+    total, steps = zero(REAL, SLOTS, LANES), arcs[0]
+    if MODE == BY_PRODUCTS:  # noqa: SIM102
         if (group == RADIX) & (steps > 0):
             total, steps = sum_by_product(trellis, previous, row, arcs[5], state, t <= frames, steps, ENTERING)
-        opening = _load_entries(arcs, 0, UNROLL)
-    rest = beta[0] * tl.where((whole[1] > ZERO) & (t <= frames), 1 / whole[0], 0.0), beta[1] - whole[1]
     uniform = 0 if WEIGHT_GRADS else tl.where(arcs[6] < steps, arcs[6] // UNROLL * UNROLL, steps)
-    ahead = _load_entries(arcs, uniform, UNROLL)
     if not WEIGHT_GRADS:
-        total = _sum_steps(arcs, opening, previous, total, uniform, UNROLL)
+        total = _sum_steps(arcs, previous, total, uniform, UNROLL)
     run, run_label = posterior_of(total, rest), _load_entries(arcs, 0, 1)[LABEL]
+    ahead = _load_entries(arcs, uniform, UNROLL)
     for first in range(uniform, steps, UNROLL):
         fields = ahead
         factors, ahead = _gather(fields, arcs[5], previous, LANES), _load_entries(arcs, first + UNROLL, UNROLL)
