@@ -1,6 +1,7 @@
 """`total_score`, `occupancy` and `best_path` against enumeration and float64."""
 
 import math
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -141,6 +142,13 @@ def test_a_dense_graph_is_summed_by_products(device, regime, monkeypatch):
         pytest.skip("this way has no matrix")
     monkeypatch.setattr("pathsum.fsa.trellis.Matrix", lambda weights, labels: Matrix(2 * weights, labels))
     assert total_score(scores, [3, 1], graph).exp().tolist() == pytest.approx([12**3, 12], rel=1e-5)
+
+
+@pytest.mark.parametrize(("capability", "multiplies"), [((7, 5), False), ((8, 6), True)])
+def test_a_gpu_with_too_little_shared_memory_gets_no_matrix(monkeypatch, capability, multiplies):
+    backend = pytest.importorskip("pathsum.kernels.fsa.gpu", exc_type=ImportError)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+    assert backend.takes_matrix(16, SimpleNamespace(is_cuda=True, device=None, dtype=torch.float16)) == multiplies
 
 
 @pytest.mark.parametrize(("batch", "states", "spread"), [(4, 200, 1), (17, 513, 5), (33, 300, 40)])

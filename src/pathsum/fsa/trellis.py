@@ -120,7 +120,7 @@ def make_trellis(
     """
     backend, lengths = kernels.load("fsa", device := scores.device), lengths.contiguous()
     lanes, chain = graphs.team_size(scores), None
-    matrix = _matrix_of(graphs, device) if backend.takes_matrix(lanes, working_dtype(scores)) and not by_arcs else None
+    matrix = _matrix_of(graphs, device) if backend.takes_matrix(lanes, scores) and not by_arcs else None
     if graphs.weights is None and not by_arcs and (tiling := backend.chain_tiling(graphs.num_states())):
         chain = graphs.chain()
     else:

@@ -325,7 +325,7 @@ def team_size(batch: int, graphs: int, arcs: int, vocabulary: int) -> int:
     return WIDTH if graphs == 1 and batch >= MIN_SHARING and arcs >= vocabulary else 1
 
 
-def takes_matrix(lanes: int, dtype: torch.dtype) -> bool:
+def takes_matrix(lanes: int, scores: Tensor) -> bool:
     return False
 
 

@@ -98,8 +98,10 @@ def team_size(batch: int, graphs: int, arcs: int, vocabulary: int) -> int:
     return SHARING.lanes if shares else 1
 
 
-def takes_matrix(lanes: int, dtype: torch.dtype) -> bool:
-    return lanes == DENSE.lanes and dtype == torch.float32
+def takes_matrix(lanes: int, scores: Tensor) -> bool:
+    """Before Ampere, a product needs more shared memory than there is."""
+    suits = lanes == DENSE.lanes and working_dtype(scores) == torch.float32
+    return suits and (not scores.is_cuda or torch.cuda.get_device_capability(scores.device) >= (8, 0))
 
 
 def _shape(lanes: int, is_dense: bool) -> Shape:

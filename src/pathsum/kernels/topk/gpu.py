@@ -1,4 +1,4 @@
-"""Top-k on the GPU: two kernels for short rows, two that share a long row's work, and the choice among them."""
+"""Top-k on the GPU: two kernels for short rows, two that share a long row's work, and the choice among all."""
 
 from typing import Any
 
