@@ -11,8 +11,10 @@ from pathsum.ops import topk as module
 from tests.batches import layouts
 from tests.tracing import captured, compiled, host_syncs
 
-SIZES = [(5, 5), (31, 7), (100, 12), (1000, 9), (2052, 5), (300, 70), (4200, 30), (9001, 3), (5200, 300), (400, 400)]
-SIZES += [(2003, 280)]
+SIZES = [
+    (5, 5), (31, 7), (100, 12), (1000, 9), (2052, 5), (300, 70), (4200, 30), (9001, 3), (5200, 300), (400, 400),
+    (2003, 280),
+]  # fmt: skip
 
 
 def bits(x):

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from pathsum import kernels
 from pathsum._core.dispatch import operator
-from pathsum.fsa.trellis import Graphs, Storage, make_trellis, plan_of
+from pathsum.fsa.trellis import Graphs, Storage, make_trellis, plan_of, with_matrix
 from pathsum.kernels.common.layout import gradient_like, working_dtype
 from pathsum.kernels.fsa.layout import ARC, Posteriors, Trellis
 
@@ -92,7 +92,7 @@ def gradient(
     sums = totals.new_zeros(shape) if of_weights else totals.new_empty((shape[0], 0))
     alphas = kept.new_empty((2, *storage.row))
     posteriors = Posteriors(kept, totals.contiguous(), grad_output.contiguous(), sums)
-    as_before = make_trellis(scores, lengths, graphs) if of_weights and not storage.keeps_all else trellis
+    as_before = with_matrix(trellis, scores, graphs) if of_weights and not storage.keeps_all else trellis
     for betas, begin, end in _replay(backend.sum_backward, as_before, storage, kept):
         backend.sum_forward(trellis, alphas, betas, posteriors, result, begin, end)
     if not of_weights:

@@ -80,11 +80,13 @@ def plan_of(graphs: Graphs, tiling: Tiling, device: torch.device) -> Plan:
     return found
 
 
-def _matrix_of(graphs: Graphs, device: torch.device) -> Matrix | None:
-    """For one listed graph."""
+def _matrix_of(graphs: Graphs, scores: Tensor, lanes: int) -> Matrix | None:
+    """For one listed graph that is dense, if the back end multiplies."""
+    if graphs.weights is None or not kernels.load("fsa", device := scores.device).takes_matrix(lanes, scores):
+        return None
     if device not in (plans := _kept(graphs)):
         plans[device] = _to_device(tiles.matrix_plan(graphs.table.numpy(), graphs.num_states()) or (), device)
-    if not plans[device] or graphs.weights is None:
+    if not plans[device]:
         return None
     (labels, index), weights = plans[device], graphs.weights.detach()
     layers = weights.masked_fill(weights > MAX_MATRIX_WEIGHT, math.inf).exp_().index_select(0, index.view(-1))
@@ -111,6 +113,17 @@ def _by_teams(scores: Tensor, lanes: int) -> Tensor:
     return packed.view(len(packed), frames, vocabulary * lanes)
 
 
+def _listed_tables(graphs: Graphs, scores: Tensor, lanes: int, is_dense: bool) -> tuple[Tables, Tiling]:
+    assert graphs.weights is not None
+    (batch, _, vocabulary), device = scores.shape, scores.device
+    tiling = kernels.load("fsa", device).tiling(lanes, batch, graphs.num_arcs(), device, is_dense)
+    plan = plan_of(graphs, tiling, device)
+    if plan.num_columns > vocabulary:
+        _raise_for_label(graphs, vocabulary)
+    weights = graphs.weights.detach().index_select(0, plan.weight_index.view(-1)).view(plan.weight_index.shape)
+    return Tables(plan.tiles, plan.entries, weights), tiling
+
+
 def make_trellis(
     scores: Tensor, lengths: Tensor, graphs: Graphs, sets_alarm: bool = False, by_arcs: bool = False
 ) -> Trellis:
@@ -119,27 +132,30 @@ def make_trellis(
     `by_arcs` is for a pass that must see each arc's term, which a `Matrix` and a `Chain` hide.
     """
     backend, lengths = kernels.load("fsa", device := scores.device), lengths.contiguous()
-    lanes, chain = graphs.team_size(scores), None
-    matrix = _matrix_of(graphs, device) if backend.takes_matrix(lanes, scores) and not by_arcs else None
-    if graphs.weights is None and not by_arcs and (tiling := backend.chain_tiling(graphs.num_states())):
-        chain = graphs.chain()
+    lanes, matrix, chain = graphs.team_size(scores), None, None
+    if graphs.target_lengths is None:
+        matrix = None if by_arcs else _matrix_of(graphs, scores, lanes)
+        tables, tiling = _listed_tables(graphs, scores, lanes, matrix is not None)
     else:
-        tiling = backend.tiling(lanes, scores.shape[0], graphs.num_arcs(), device, matrix is not None)
-    if graphs.target_lengths is not None:
+        if not by_arcs and (tiling := backend.chain_tiling(graphs.num_states())):
+            chain = graphs.chain()
+        else:
+            tiling = backend.tiling(lanes, scores.shape[0], graphs.num_arcs(), device, False)
         alarm = Alarm.of(device) if sets_alarm else None
         targets = graphs.table.contiguous(), graphs.target_lengths.contiguous()
-        tables = backend.chain_tables(scores, lengths, *targets, chain or graphs.chain(), tiling, alarm and alarm.word)
+        tables = backend.chain_tables(scores, lengths, *targets, graphs.chain(), tiling, alarm and alarm.word)
         if alarm:
             alarm.mark()
-    else:
-        assert graphs.weights is not None
-        plan = plan_of(graphs, tiling, device)
-        if plan.num_columns > scores.shape[2]:
-            _raise_for_label(graphs, scores.shape[2])
-        weights = graphs.weights.detach().index_select(0, plan.weight_index.view(-1)).view(plan.weight_index.shape)
-        tables = Tables(plan.tiles, plan.entries, weights)
     scores = backend.readable(scores) if lanes == 1 else _by_teams(scores, lanes)
     return Trellis(scores, lengths, tables, tiling, matrix, chain)
+
+
+def with_matrix(trellis: Trellis, scores: Tensor, graphs: Graphs) -> Trellis:
+    """From a trellis of listed graphs that was made `by_arcs`, the one that was not. They share their scores."""
+    if (matrix := _matrix_of(graphs, scores, lanes := trellis.tiling.lanes)) is None:
+        return trellis
+    tables, tiling = _listed_tables(graphs, scores, lanes, is_dense=True)
+    return trellis._replace(tables=tables, tiling=tiling, matrix=matrix)
 
 
 class Storage(NamedTuple):

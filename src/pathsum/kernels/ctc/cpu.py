@@ -1,6 +1,5 @@
 """CTC on the CPU: the kernels that read targets and scores, then the order of the stages."""
 
-import math
 from typing import NamedTuple
 
 import numpy as np
@@ -22,7 +21,7 @@ from pathsum.kernels.common.cpu.powers import exp2
 from pathsum.kernels.common.cpu.rows import NAN, fill, log2_softmax, normalisers, write_softmax
 from pathsum.kernels.common.cpu.scaled import ZERO
 from pathsum.kernels.common.cpu.simd import WIDTH, maximum, splat
-from pathsum.kernels.common.cpu.targets import inspect_utterance
+from pathsum.kernels.common.cpu.targets import inspect_utterance, set_alarm_if_bad
 from pathsum.kernels.common.layout import gradient_like
 from pathsum.kernels.ctc.cpu_recursion import recursion_kernel
 from pathsum.kernels.ctc.layout import FIRST_COLUMN, FRAMES, LABELS, CtcConfig
@@ -166,8 +165,7 @@ def prepare(
         int64_array(input_lengths), int64_array(target_lengths), workspace.sizes, workspace.scales, workspace.tokens,
         config.frames, config.max_labels, config.vocabulary, config.blank, config.reduction == "mean",
     )  # fmt: skip
-    if alarm is not None and math.isnan(sum(workspace.scales.tolist())):
-        array(alarm)[0] = 1
+    set_alarm_if_bad(alarm, workspace.scales)
     return workspace
 
 

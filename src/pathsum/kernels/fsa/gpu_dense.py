@@ -19,6 +19,7 @@ from pathsum.kernels.fsa.gpu_sums import (
     Operands,
     grouped,
     lane_pointers,
+    leads,
     settled,
     store_pairs,
     times_score,
@@ -67,7 +68,7 @@ def sum_by_product(
     exponent = tl.max(scale, 0)
     mantissa = tl.sum(sums * tl.exp2(scale - exponent[None, :, :]), 0)
     store_pairs(result, own, (mantissa, tl.broadcast_to(exponent, mantissa.shape)), own >= 0)
-    is_lead = (state >= 0) & (tl.arange(0, state.shape[0])[:, None] % RADIX == 0)
+    is_lead = leads(state, RADIX)
     score = tl.load(lane_pointers(scores, tl.load(labels + state, state >= 0, 0) * LANES, LANES))
     tl.debug_barrier()
     mantissa, exponent = scaled.load(lane_pointers(result, state * (2 * LANES), LANES), LANES, is_lead)

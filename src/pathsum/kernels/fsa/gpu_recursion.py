@@ -31,6 +31,7 @@ from pathsum.kernels.fsa.gpu_sums import (
     from_weight,
     grouped,
     lane_pointers,
+    leads,
     load_pairs,
     posterior_of,
     scale_of,
@@ -110,12 +111,6 @@ def _open_tile(
 @triton.jit
 def _row(trellis: "Operands", rows: tl.tensor, index: tl.tensor, team: tl.tensor, LANES: tl.constexpr) -> tl.tensor:
     return rows + (index.to(tl.int64) * tl.cdiv(trellis[7], LANES) + team) * trellis[10] * (2 * LANES)
-
-
-@triton.jit
-def _leads(state: tl.tensor, group: tl.tensor) -> tl.tensor:
-    """The first slot of each state."""
-    return (state >= 0) & (tl.arange(0, state.shape[0])[:, None] & (group - 1) == 0)
 
 
 @triton.jit
@@ -209,9 +204,9 @@ def _beta_tile(
             total, steps = sum_by_product(trellis, following, row, arcs[5], state, active, steps, LEAVING)
     total = _sum_steps(arcs, following, total, steps, UNROLL)
     total = settled(scaled.choose(active, _within_groups(_sum_within, total, group), from_weight(final)))
-    store_pairs(row, state, total, _leads(state, group))
+    store_pairs(row, state, total, leads(state, group))
     if t == 0:
-        _store_totals(trellis, totals, team, _leads(state, group) & (state == 0), to_log(total))
+        _store_totals(trellis, totals, team, leads(state, group) & (state == 0), to_log(total))
     return next_tile
 
 
@@ -237,9 +232,9 @@ def _viterbi_tile(
     best, entry = _within_groups(_best_within, (best, choice.to(tl.float64)), group)
     final = tl.load(finals + state, state >= 0, -INF).to(tl.float64)
     best = tl.where(active, best, tl.where(final < INF, final, INF))
-    store_pairs(_row(trellis, rows, t % ring, team, LANES), state, (best, entry), _leads(state, group))
+    store_pairs(_row(trellis, rows, t % ring, team, LANES), state, (best, entry), leads(state, group))
     if t == 0:
-        _store_totals(trellis, totals, team, _leads(state, group) & (state == 0), best)
+        _store_totals(trellis, totals, team, leads(state, group) & (state == 0), best)
     return next_tile
 
 
@@ -294,10 +289,10 @@ def _alpha_tile(
     count(counts, run_label, run, state >= 0)
     total = _within_groups(_sum_within, total, group)
     total = settled((tl.where(t == 0, (state == 0).to(REAL), total[0]), tl.where(t == 0, 0.0, total[1])))
-    store_pairs(row, state, total, _leads(state, group))
+    store_pairs(row, state, total, leads(state, group))
     if WEIGHT_GRADS:
         ending = tl.where(t == frames, posterior_of(total, rest), 0.0)
-        _add_gradients(weight_grads + arcs[4] + state, ending, scale, _leads(state, group))
+        _add_gradients(weight_grads + arcs[4] + state, ending, scale, leads(state, group))
     return next_tile
 
 

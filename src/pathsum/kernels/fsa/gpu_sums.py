@@ -91,6 +91,12 @@ def add_terms(total: "Scaled", factors: "tuple[Operands, ...]") -> "tuple[Scaled
 
 
 @triton.jit
+def leads(state: tl.tensor, group: tl.tensor) -> tl.tensor:
+    """The first slot of each state."""
+    return (state >= 0) & (tl.arange(0, state.shape[0])[:, None] & (group - 1) == 0)
+
+
+@triton.jit
 def grouped(x: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
     return tl.reshape(x, [x.shape[0] // SIZE, SIZE, x.shape[1]])
 

@@ -7,9 +7,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from pathsum.kernels import with_contiguous_rows
 from pathsum.kernels.common.gpu.launch import Kernel, ceil_div, row_alignment
 from pathsum.kernels.common.gpu.rows import block_pointers
-from pathsum.kernels.packing.gpu import packed
 from pathsum.kernels.topk import gpu_radix
 from pathsum.kernels.topk.gpu_select import Plan, best_keys, lowest, select, to_keys
 from pathsum.kernels.topk.layout import RANKED, key_dtype, sort_by_keys
@@ -208,7 +208,7 @@ def _by_radix(x: Tensor, values: Tensor, indices: Tensor, largest: bool, plan: P
 
 def topk(x: Tensor, values: Tensor, indices: Tensor, largest: bool) -> Tensor | None:
     """Fill R×k `values` and `indices` from R rows. If they are not yet in order, return their keys."""
-    (rows, count), k, x = x.shape, values.shape[1], x if x.stride(1) == 1 else packed(x)
+    (rows, count), k, x = x.shape, values.shape[1], with_contiguous_rows(x)
     if count <= SHORT:
         block = 8 if count <= 8 else 32 if count <= 32 else SHORT
         short_kernel(

@@ -4,7 +4,6 @@
 """
 
 import functools
-import math
 
 import numpy as np
 import torch
@@ -16,7 +15,7 @@ from pathsum.kernels.common.cpu.powers import exp2
 from pathsum.kernels.common.cpu.rows import INF, LOG2_E, NAN, fill, log2_softmax, normalisers
 from pathsum.kernels.common.cpu.scaled import ZERO
 from pathsum.kernels.common.cpu.simd import WIDTH, Lanes, maximum, minimum, splat
-from pathsum.kernels.common.cpu.targets import inspect_utterance
+from pathsum.kernels.common.cpu.targets import inspect_utterance, set_alarm_if_bad
 from pathsum.kernels.common.layout import negligible_occupancy
 from pathsum.kernels.packing.cpu import rows_of
 from pathsum.kernels.transducer.cpu_recursion import best_path_kernel, recursion_kernel
@@ -186,8 +185,7 @@ def prepare(
         *map(int64_array, (targets, input_lengths, target_lengths)), array(state.sizes), array(state.scales),
         max_frames, nodes - 1, config.vocabulary, config.blank, len(config.big_blanks), config.share(batch),
     )  # fmt: skip
-    if alarm is not None and math.isnan(array(state.scales).sum()):
-        array(alarm)[0] = 1
+    set_alarm_if_bad(alarm, array(state.scales))
 
 
 def _columns(targets: Tensor, config: TransducerConfig) -> tuple[int, int, Array, Array, int, bool]:

@@ -9,7 +9,7 @@ import triton.language as tl
 from numpy.typing import NDArray
 from torch import Tensor
 
-from pathsum.kernels.common.gpu.launch import Kernel, ceil_div, power_of_two, row_alignment
+from pathsum.kernels.common.gpu.launch import Kernel, ceil_div, power_of_two, processors, row_alignment
 from pathsum.kernels.transducer_search import gpu_layout as at
 from pathsum.kernels.transducer_search.gpu_layout import Sizes, as_constants, sizes_of, window
 from pathsum.kernels.transducer_search.gpu_network import (
@@ -139,13 +139,13 @@ def select(beams: Beams, logits: Tensor, rows: NDArray[np.int64], config: Search
 
 
 @functools.cache
-def _hardware(device: torch.device) -> tuple[int, int, bool]:
-    """The multiprocessors, a program's shared memory, and whether there is TensorFloat-32."""
+def _hardware(device: torch.device) -> tuple[int, bool]:
+    """A program's shared memory, and whether there is TensorFloat-32."""
     if device.type != "cuda":
-        return 2, 1 << 16, False
+        return 1 << 16, False
     card = torch.cuda.get_device_properties(device)
     shared = getattr(card, "shared_memory_per_block_optin", 0) or card.shared_memory_per_block
-    return card.multi_processor_count, shared, not torch.version.hip and card.major >= 8
+    return shared, not torch.version.hip and card.major >= 8
 
 
 def _tiles(config: SearchConfig, rows: int) -> tuple[int, int, int, int]:
@@ -159,7 +159,7 @@ def _tiles(config: SearchConfig, rows: int) -> tuple[int, int, int, int]:
 def _shapes_of(network: Network, config: SearchConfig, rows: int) -> Shapes:
     embedding, (columns, joint) = network.embedding, network.output.weight.shape
     widths, size = (embedding.shape[1], network.hidden_size, joint), embedding.element_size()
-    _, shared, has_tf32 = _hardware(embedding.device)
+    shared, has_tf32 = _hardware(embedding.device)
     tiles, depth = _tiles(config, rows), power_of_two(max(widths), 16, 256 // size)
     # Splitting floats takes the memory of two more stages.
     fitting = [
@@ -201,7 +201,7 @@ class FusedSearch:
         if row_alignment(shapes.joint, encoder_out) < min(shapes.align, 16 // encoder_out.element_size()):
             encoder_out = encoder_out.clone(memory_format=torch.contiguous_format)
         search_kernel(
-            _hardware(like.device)[0], WARPS, *pointers, encoder_out, *self.weights[:5], self.addresses,
+            processors(like.device), WARPS, *pointers, encoder_out, *self.weights[:5], self.addresses,
             self.hidden, self.cells, joint, logits, beams.memory.new_zeros(COUNTERS.value), *scalars,
             *encoder_out.stride()[:2], as_constants(sizes), as_constants(shapes),
         )  # fmt: skip

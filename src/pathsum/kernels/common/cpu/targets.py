@@ -1,6 +1,10 @@
 """Reading one utterance's lengths and labels, whatever their values."""
 
-from pathsum.kernels.common.cpu.launch import Array, step
+import math
+
+from torch import Tensor
+
+from pathsum.kernels.common.cpu.launch import Array, array, step
 
 
 @step
@@ -15,3 +19,9 @@ def inspect_utterance(
         bad |= token < 0 or token >= vocabulary or blank - big_blanks <= token <= blank
         repeats += u > 0 and token == targets[b, u - 1]
     return min(max(frames, 0), max_frames), 0 if bad else labels, repeats, bad
+
+
+def set_alarm_if_bad(alarm: Tensor | None, scales: Array) -> None:
+    """A bad utterance has a NaN scale."""
+    if alarm is not None and math.isnan(sum(scales.tolist())):
+        array(alarm)[0] = 1
